@@ -1,0 +1,52 @@
+"""Byzantine-robust federated learning: attack, defend and describe a stack of updates."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from phalanx.errors import PhalanxError, PhalanxWarning, TooFewUpdatesError
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from phalanx import attacks, rules
+    from phalanx._aggregate import Aggregation, aggregate
+    from phalanx._layout import Layout
+    from phalanx._stack import Stack
+    from phalanx.attacks._poison import Poisoning, poison
+    from phalanx._data.partitions import partition
+    from phalanx._experiments.compare import Comparison, compare
+    from phalanx._experiments.run import Run, run
+    from phalanx._catalogue import components
+    from phalanx.rules import chain
+
+# Names load on first use, so that `import phalanx` needs neither torch nor numba.
+_MODULES = ("attacks", "rules")
+_HOMES = {
+    "Aggregation": "_aggregate",
+    "aggregate": "_aggregate",
+    "Layout": "_layout",
+    "Stack": "_stack",
+    "Poisoning": "attacks._poison",
+    "poison": "attacks._poison",
+    "partition": "_data.partitions",
+    "Comparison": "_experiments.compare",
+    "compare": "_experiments.compare",
+    "Run": "_experiments.run",
+    "run": "_experiments.run",
+    "components": "_catalogue",
+    "chain": "rules",
+}
+__all__ = []
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f"phalanx.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'phalanx' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"phalanx.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,111 @@
+"""Telling NumPy arrays from torch tensors, and crossing between them, without importing torch."""
+
+import sys
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = Any
+"""A NumPy array or a torch tensor."""
+Floats: TypeAlias = NDArray[np.float64]
+Indices: TypeAlias = NDArray[np.int64]
+DType: TypeAlias = np.dtype[Any]
+
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+_FLOATS = {np.dtype(np.float16), BFLOAT16, FLOAT32, FLOAT64}
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def device_of(value: object) -> str | None:
+    """A tensor's device, or None for anything else."""
+    return str(value.device) if is_tensor(value) else None  # type: ignore[attr-defined]
+
+
+def dtype_of(value: Array) -> DType:
+    """The NumPy dtype of an array or tensor, in native byte order; `object` if there is none."""
+    if not is_tensor(value):
+        dtype: DType = value.dtype
+        return dtype if dtype.isnative else dtype.newbyteorder("=")
+    try:
+        return np.dtype(str(value.dtype).removeprefix("torch."))
+    except TypeError:
+        return np.dtype(object)
+
+
+def is_float(dtype: DType) -> bool:
+    return dtype in _FLOATS
+
+
+def is_numeric(dtype: DType) -> bool:
+    return dtype.kind in "biu" or dtype in _FLOATS
+
+
+def working_dtype(dtype: DType) -> DType:
+    """The float type that kernels read values of this type as."""
+    return FLOAT32 if dtype in _FLOATS and dtype != FLOAT64 else FLOAT64
+
+
+def largest(dtype: DType) -> float:
+    return float(ml_dtypes.finfo(dtype).max)
+
+
+def to_host(value: Array) -> NDArray[Any]:
+    """A NumPy array, sharing memory with `value` where it can."""
+    if not is_tensor(value):
+        return np.asarray(value)
+    torch = sys.modules["torch"]
+    tensor = value.detach().cpu().resolve_neg()
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy()).view(BFLOAT16)
+    return np.asarray(tensor.numpy())
+
+
+def to_tensor(value: Array) -> Array:
+    """A tensor, sharing memory with `value` where it can."""
+    if is_tensor(value):
+        return value.detach()
+    import torch
+
+    array = np.asarray(value)
+    if not (array.flags.writeable and array.dtype.isnative) or any(s < 0 for s in array.strides):
+        array = array.astype(dtype_of(array), order="C")
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def place(value: Array, device: str | None) -> Array:
+    """`value` as a tensor on `device`, or as a NumPy array for None."""
+    return to_host(value) if device is None else to_tensor(value).to(device)
+
+
+def cast(value: Array, dtype: DType) -> Array:
+    """`value` in another dtype. What does not fit a float type becomes infinite."""
+    if is_tensor(value):
+        return value.to(getattr(sys.modules["torch"], dtype.name))
+    if value.dtype == dtype:
+        return value
+    with np.errstate(over="ignore", invalid="ignore"):
+        return value.astype(dtype)
+
+
+def namespace(value: Array) -> Any:
+    """The module whose functions take `value`."""
+    return sys.modules["torch"] if is_tensor(value) else np
+
+
+def all_finite(value: Array) -> bool:
+    return bool(namespace(value).isfinite(value).all())
+
+
+def detached(value: Array) -> Array:
+    """What back ends read: a NumPy view of host memory, or a device tensor without a graph."""
+    return value.detach() if device_of(value) not in (None, "cpu") else to_host(value)

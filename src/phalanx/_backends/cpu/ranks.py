@@ -1,0 +1,147 @@
+"""Rank statistics: a sorting network run over a tile of columns, one vector a comparator."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from phalanx._backends.arrays import Floats, Indices
+from phalanx._backends.cpu import simd
+from phalanx._backends.cpu.jit import kernel
+from phalanx._backends.cpu.linear import scratch
+from phalanx._backends.cpu.simd import SORT_BYTES, at, pointer
+
+MAX_NETWORK = 4096
+"""Above this many rows, columns are sorted one by one: the network's tile would leave the cache."""
+
+
+@functools.lru_cache(maxsize=64)
+def network(n: int, low: int, high: int) -> Indices:
+    """Batcher's merge exchange (Knuth, algorithm 5.2.2M), without the comparators that ranks low
+    to high - 1 do not depend on."""
+    layers, wires = [], np.arange(n)
+    top = p = 1 << max((n - 1).bit_length() - 1, 0)
+    while p:
+        q, r, gap = top, 0, p
+        while True:
+            first = wires[(wires < n - gap) & (wires & p == r)]
+            layers.append(np.stack([first, first + gap], axis=1))
+            if q == p:
+                break
+            q, r, gap = q // 2, p, q - p
+        p //= 2
+    needed = (wires >= low) & (wires < high)
+    for k in reversed(range(len(layers))):
+        layers[k] = layers[k][needed[layers[k]].any(axis=1)]
+        needed[layers[k]] = True
+    return np.concatenate(layers).astype(np.int64)
+
+
+@kernel
+def _fill(rows: Indices, lo: int, used: int, tile: Any) -> None:
+    columns = SORT_BYTES // tile.itemsize
+    for i in range(len(rows)):
+        x, into = pointer(rows[i] + lo * tile.itemsize, tile), at(tile, i * columns)
+        if used == columns:
+            simd.copy_wire(x, into)
+        else:
+            for j in range(used):
+                into[j] = x[j]
+
+
+@kernel
+def _break_tie(
+    rows: Indices, like: Any, column: int, centre: float, radius: float, keep: int
+) -> int:
+    """Where the window starts when values on both sides lie exactly `radius` from the centre."""
+    start, places = 0, keep
+    for i in range(len(rows)):
+        gap = pointer(rows[i], like)[column] - centre
+        places -= abs(gap) < radius
+        start += gap <= -radius
+    for i in range(len(rows)):
+        gap = pointer(rows[i], like)[column] - centre
+        if places > 0 and abs(gap) == radius:
+            places -= 1
+            start -= gap < 0
+    return start
+
+
+@kernel
+def _nearest(
+    rows: Indices, like: Any, lo: int, used: int, tile: Any, keep: int, work: Floats
+) -> None:
+    """From the centres in work[0], put the means of the `keep` nearest values there, and the rank
+    at which they start in work[1]. In a sorted column they lie side by side."""
+    n, columns = len(rows), SORT_BYTES // like.itemsize
+    centre, start, radius = at(work, 0), at(work, columns), at(work, 2 * columns)
+    for j in range(columns):
+        start[j], radius[j] = 0.0, 0.0
+    for i in range(n - keep):
+        left, right = at(tile, i * columns), at(tile, (i + keep) * columns)
+        for j in range(columns):
+            below, above = centre[j] - left[j], right[j] - centre[j]
+            start[j] += 1.0 if below > above else 0.0
+            radius[j] = below if (below == above) & (below > 0.0) else radius[j]
+    for j in range(used):
+        if radius[j] > 0.0:
+            start[j] = _break_tie(rows, like, lo + j, centre[j], radius[j], keep)
+    for j in range(columns):
+        centre[j] = 0.0
+    for i in range(n):
+        x = at(tile, i * columns)
+        for j in range(columns):
+            value = np.float64(x[j])
+            centre[j] += value if (start[j] <= i) & (i - keep < start[j]) else 0.0
+    for j in range(columns):
+        centre[j] /= keep
+
+
+@kernel
+def window_mean(
+    rows: Indices,
+    like: Any,
+    ordered: Indices,
+    comparators: Indices,
+    low: int,
+    high: int,
+    nearest: int,
+    kept: Floats,
+    out: Floats,
+) -> None:
+    """See `Backend.window_mean`. `ordered` is what `comparators` sort: `rows`, or a sorted copy."""
+    n, width, columns = len(rows), len(out), SORT_BYTES // like.itemsize
+    explain, size = len(kept) > 0, nearest or high - low
+    tile, edges = scratch(n * columns, like), scratch(5 * columns, like)
+    original, places = scratch(n * columns * explain, like), scratch(n * columns * explain, like)
+    work = np.zeros((3, columns))
+    burst = len(comparators) // n + 1
+    for lo in range(0, width, columns):
+        used, skip = min(columns, width - lo), lo * like.itemsize
+        _fill(ordered, lo, used, tile)
+        if explain:
+            _fill(rows, lo, used, original)
+        for i in range(n):
+            for ahead in range(SORT_BYTES, 2 * SORT_BYTES, 64):
+                simd.prefetch(rows[i] + skip + ahead + 64)
+            for k in range(i * burst, min((i + 1) * burst, len(comparators))):
+                first, second = comparators[k, 0] * columns, comparators[k, 1] * columns
+                simd.compare_exchange(at(tile, first), at(tile, second))
+        simd.mean_wires(at(tile, low * columns), high - low, at(work, 0))
+        if nearest:
+            _nearest(rows, like, lo, used, tile, nearest, work)
+        for j in range(used):
+            out[lo + j] = work[0, j]
+        if explain:
+            for j in range(columns):
+                start = np.int64(work[1, j]) if nearest else low
+                edges[j] = tile[start * columns + j]
+                edges[columns + j] = tile[(start + size - 1) * columns + j]
+                edges[2 * columns + j], edges[3 * columns + j] = start + size, n - start
+                edges[4 * columns + j] = size
+            for j in range(used, columns):
+                edges[j], edges[columns + j], edges[4 * columns + j] = np.nan, np.nan, 0
+            simd.credit(at(original, 0), n, at(edges, 0), at(places, 0))
+    for i in range(len(kept)):
+        for j in range(columns):
+            kept[i] += places[i * columns + j]

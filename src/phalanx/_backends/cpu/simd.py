@@ -1,0 +1,266 @@
+"""Vector instructions for the kernels, written as LLVM IR so that they suit any CPU.
+
+numba does not notice changes here when it reuses a cached kernel: after editing this file, delete
+the `__pycache__` folder beside it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils, codegen, config
+from numba.extending import intrinsic
+
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_AVX512 = "+avx512f" in _FEATURES
+LANES = 8 if _AVX512 else 4
+"""float64 values in a vector."""
+TILE_ROWS = 4
+TILE_COLUMNS = 4 if _AVX512 else 2
+"""A register tile is TILE_ROWS × TILE_COLUMNS accumulators; it must leave registers to spare."""
+SORT_BYTES = 256
+"""The width of one wire of the sorting network."""
+
+_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
+_WIDE = ir.VectorType(ir.DoubleType(), LANES)
+
+
+def _instruction(result: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(builder, *values)` callable from a kernel. Its integers arrive as int64."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def typer(typing: Any, *given: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+                value = emit(builder, *cgutils.unpack_tuple(builder, packed[0]))
+                return context.get_dummy_value() if result is types.void else value
+
+            return result(types.StarArgTuple.from_types(given)), generate
+
+        typer.__name__ = emit.__name__
+        return intrinsic(typer)
+
+    return define
+
+
+def _pointer(typing: Any, address: Any, like: Any) -> Any:
+    """An address as a pointer to the element type of the array `like`."""
+    result = types.CPointer(like.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(result))
+
+    return result(types.int64, like), generate
+
+
+def _element(typing: Any, array: Any, offset: Any) -> Any:
+    """A pointer into a contiguous array. It does not keep the array alive."""
+    result = types.CPointer(array.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.gep(context.make_array(array)(context, builder, values[0]).data, [values[1]])
+
+    return result(array, types.int64), generate
+
+
+pointer: Any = intrinsic(_pointer)
+at: Any = intrinsic(_element)
+
+
+def _at(builder: Any, base: Any, offset: Any, vector: Any) -> Any:
+    return builder.bitcast(builder.gep(base, [offset]), vector.as_pointer())
+
+
+def _index(builder: Any, *terms: tuple[Any, int]) -> Any:
+    total = _INT64(0)
+    for value, factor in terms:
+        total = builder.add(total, builder.mul(value, _INT64(factor)))
+    return total
+
+
+def _load_wide(builder: Any, base: Any, offset: Any) -> Any:
+    vector = ir.VectorType(base.type.pointee, LANES)
+    loaded = builder.load(_at(builder, base, offset, vector), align=1)
+    return loaded if vector == _WIDE else builder.fpext(loaded, _WIDE)
+
+
+def _splat(builder: Any, value: Any, vector: Any = _WIDE) -> Any:
+    first = builder.insert_element(vector(None), value, _INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, vector.count)(None))
+
+
+def _accumulators(builder: Any, count: int, vector: Any = _WIDE) -> list[Any]:
+    return [cgutils.alloca_once_value(builder, vector(None)) for _ in range(count)]
+
+
+def _multiply_add(builder: Any, a: Any, b: Any, slot: Any) -> None:
+    signature = ir.FunctionType(_WIDE, [_WIDE] * 3)
+    fused = cgutils.get_or_insert_function(builder.module, signature, f"llvm.fmuladd.v{LANES}f64")
+    builder.store(builder.call(fused, [a, b, builder.load(slot)]), slot)
+
+
+def _total(builder: Any, vector: Any) -> Any:
+    lanes = LANES
+    while lanes > 1:
+        lanes //= 2
+        mask = ir.VectorType(_INT32, lanes)
+        halves = [mask(list(range(first, first + lanes))) for first in (0, lanes)]
+        vector = builder.fadd(*(builder.shuffle_vector(vector, vector, half) for half in halves))
+    return builder.extract_element(vector, _INT32(0))
+
+
+@_instruction(types.void)
+def prefetch(builder: Any, address: Any) -> None:
+    """Start loading one cache line into L2. Any address is safe."""
+    byte = ir.IntType(8).as_pointer()
+    signature = ir.FunctionType(ir.VoidType(), [byte, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, byte), _INT32(0), _INT32(2), _INT32(1)])
+
+
+def _wire(base: Any) -> Any:
+    element = base.type.pointee
+    return ir.VectorType(element, SORT_BYTES // (8 if element == ir.DoubleType() else 4))
+
+
+@_instruction(types.void)
+def copy_wire(builder: Any, source: Any, target: Any) -> None:
+    source, target = (_at(builder, base, _INT64(0), _wire(base)) for base in (source, target))
+    builder.store(builder.load(source, align=1), target, align=1)
+
+
+@_instruction(types.void)
+def compare_exchange(builder: Any, first: Any, second: Any) -> None:
+    """Leave the smaller of two wires' values in `first` and the larger in `second`."""
+    places = [_at(builder, base, _INT64(0), _wire(base)) for base in (first, second)]
+    a, b = (builder.load(place, align=1) for place in places)
+    builder.store(builder.select(builder.fcmp_ordered("<", a, b), a, b), places[0], align=1)
+    builder.store(builder.select(builder.fcmp_ordered(">", a, b), a, b), places[1], align=1)
+
+
+@_instruction(types.void)
+def mean_wires(builder: Any, tile: Any, count: Any, out: Any) -> None:
+    """The mean of `count` wires, in float64."""
+    columns = _wire(tile).count
+    slots = _accumulators(builder, columns // LANES)
+    with cgutils.for_range(builder, count) as loop:
+        for k, slot in enumerate(slots):
+            x = _load_wide(builder, tile, _index(builder, (loop.index, columns), (_INT64(k), LANES)))
+            builder.store(builder.fadd(builder.load(slot), x), slot)
+    divisor = _splat(builder, builder.sitofp(count, ir.DoubleType()))
+    for k, slot in enumerate(slots):
+        mean = builder.fdiv(builder.load(slot), divisor)
+        builder.store(mean, _at(builder, out, _INT64(k * LANES), _WIDE), align=1)
+
+
+@_instruction(types.void)
+def credit(builder: Any, tile: Any, n: Any, edges: Any, kept: Any) -> None:
+    """Add to each of n wires of `kept` its part in the window: 1, 0, or its share of a tie.
+
+    `tile` is unsorted. `edges` holds five wires: the window's least and greatest values, how many
+    values are up to its end, how many are from its start on, and its size (0 in unused columns).
+    """
+    wire = _wire(tile)
+    vector = ir.VectorType(wire.element, wire.count * 8 * LANES // SORT_BYTES)
+    zero, one = vector(None), _splat(builder, wire.element(1.0), vector)
+
+    def where(test: str, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(test, a, b), then, otherwise)
+
+    with cgutils.for_range(builder, _INT64(wire.count // vector.count)) as part:
+
+        def place(base: Any, row: Any) -> Any:
+            offset = _index(builder, (row, wire.count), (part.index, vector.count))
+            return _at(builder, base, offset, vector)
+
+        least, most, upto, onward, size = (
+            builder.load(place(edges, _INT64(k)), align=1) for k in range(5)
+        )
+        tests = [(">", least), ("==", least), ("<", most), ("==", most)]
+        slots = _accumulators(builder, len(tests), vector)
+        with cgutils.for_range(builder, n) as loop:
+            x = builder.load(place(tile, loop.index), align=1)
+            for (test, edge), slot in zip(tests, slots, strict=True):
+                count = builder.load(slot)
+                builder.store(where(test, x, edge, builder.fadd(count, one), count), slot)
+        above, at_least, below, at_most = map(builder.load, slots)
+        parts = []
+        for room, tied in (builder.fsub(onward, above), at_least), (builder.fsub(upto, below), at_most):
+            parts.append(builder.fdiv(where("<", room, size, room, size), tied))
+        inside = where(">", size, zero, one, zero)
+        with cgutils.for_range(builder, n) as loop:
+            x, total = builder.load(place(tile, loop.index), align=1), place(kept, loop.index)
+            share = where(">", x, least, where("<", x, most, inside, zero), zero)
+            share = where("==", x, least, parts[0], where("==", x, most, parts[1], share))
+            builder.store(builder.fadd(builder.load(total, align=1), share), total, align=1)
+
+
+def _row_sum(operands: Callable[..., tuple[Any, Any]]) -> Any:
+    """A sum of products along a row, over `steps` × 4 vectors."""
+
+    def row_sum(builder: Any, steps: Any, row: Any, *others: Any) -> Any:
+        slots = _accumulators(builder, 4)
+        with cgutils.for_range(builder, steps) as loop:
+            for k, slot in enumerate(slots):
+                offset = _index(builder, (loop.index, 4 * LANES), (_INT64(k), LANES))
+                x = _load_wide(builder, row, offset)
+                _multiply_add(builder, *operands(builder, x, offset, *others), slot)
+        a, b, c, d = map(builder.load, slots)
+        return _total(builder, builder.fadd(builder.fadd(a, b), builder.fadd(c, d)))
+
+    return _instruction(types.float64)(row_sum)
+
+
+def _gap(builder: Any, x: Any, offset: Any, point: Any, scale: Any) -> tuple[Any, Any]:
+    gap = builder.fmul(builder.fsub(x, _load_wide(builder, point, offset)), _splat(builder, scale))
+    return gap, gap
+
+
+sum_squares = _row_sum(lambda builder, x, offset: (x, x))
+sum_gaps = _row_sum(_gap)
+sum_products = _row_sum(lambda builder, x, offset, other: (x, _load_wide(builder, other, offset)))
+
+
+def _pair_tile(difference: bool) -> Any:
+    """Add to a tile of `out` the products, or squared differences, of rows of `a` and `b`."""
+
+    def pair_tile(
+        builder: Any, a: Any, b: Any, stride: Any, steps: Any, out: Any, out_stride: Any
+    ) -> None:
+        pairs = [(i, j) for j in range(TILE_COLUMNS) for i in range(TILE_ROWS)]
+        slots = dict(zip(pairs, _accumulators(builder, len(pairs)), strict=True))
+        with cgutils.for_range(builder, steps) as loop:
+            offsets = [_index(builder, (stride, k), (loop.index, LANES)) for k in range(TILE_ROWS)]
+            left = [_load_wide(builder, a, offset) for offset in offsets]
+            right = [_load_wide(builder, b, offset) for offset in offsets[:TILE_COLUMNS]]
+            for (i, j), slot in slots.items():
+                x, y = (builder.fsub(left[i], right[j]),) * 2 if difference else (left[i], right[j])
+                _multiply_add(builder, x, y, slot)
+        for (i, j), slot in slots.items():
+            place = builder.gep(out, [_index(builder, (out_stride, i), (_INT64(j), 1))])
+            total = _total(builder, builder.load(slot))
+            builder.store(builder.fadd(builder.load(place), total), place)
+
+    return _instruction(types.void)(pair_tile)
+
+
+distance_tile = _pair_tile(difference=True)
+product_tile = _pair_tile(difference=False)
+
+
+@_instruction(types.void)
+def mix_tile(builder: Any, weights: Any, tile: Any, n: Any, out: Any) -> None:
+    """`out` = TILE_ROWS rows of `weights` (n long) times `tile` (n × TILE_COLUMNS vectors)."""
+    slots = [_accumulators(builder, TILE_COLUMNS) for _ in range(TILE_ROWS)]
+    with cgutils.for_range(builder, n) as loop:
+        first = (loop.index, TILE_COLUMNS * LANES)
+        values = [
+            _load_wide(builder, tile, _index(builder, first, (_INT64(j), LANES)))
+            for j in range(TILE_COLUMNS)
+        ]
+        for i, row in enumerate(slots):
+            weight = builder.load(builder.gep(weights, [_index(builder, (n, i), (loop.index, 1))]))
+            for value, slot in zip(values, row, strict=True):
+                _multiply_add(builder, _splat(builder, weight), value, slot)
+    for k, slot in enumerate(slot for row in slots for slot in row):
+        builder.store(builder.load(slot), _at(builder, out, _INT64(k * LANES), _WIDE), align=1)

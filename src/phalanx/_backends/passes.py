@@ -1,0 +1,142 @@
+"""Passes over every block of a source. Partial sums are added in a fixed order."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from phalanx._backends import arrays
+from phalanx._backends.arrays import Array, DType, Floats
+from phalanx._backends.base import Window
+from phalanx._backends.sources import Source, Span
+from phalanx.errors import PhalanxError
+
+MAX_PAIRWISE = 10_000
+"""The most rows for which an n × n matrix is made."""
+_MAX_PARTS = 64
+_PARTIAL_VALUES = 1 << 22
+
+
+def fold(source: Source, shape: tuple[int, ...], add: Callable[[int, int, Floats], None]) -> Floats:
+    """Call `add(lo, hi, total)` for every block."""
+    spans, size = source.spans(), shape[0] * (shape[1] if len(shape) > 1 else 1)
+    count = max(1, min(len(spans), _MAX_PARTS, max(2, _PARTIAL_VALUES // max(size, 1))))
+
+    def part(index: int) -> Floats:
+        total = np.zeros(shape)
+        for lo, hi in spans[index::count]:
+            add(lo, hi, total)
+        return total
+
+    if count == 1:
+        return part(0)
+    total, *others = source.backend.map(part, range(count))
+    with np.errstate(over="ignore", invalid="ignore"):
+        for other in others:
+            total += other
+    return total
+
+
+def collect(source: Source, dtype: DType | None = None) -> Array:
+    """Every row, as one new array on the source's device."""
+    out = source.backend.empty((source.n, source.d), dtype or source.backend.wide)
+
+    def fill(span: Span) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            out[:, span[0] : span[1]] = source.read(*span)
+
+    source.backend.map(fill, source.spans())
+    return out
+
+
+def squares(source: Source, point: Source | None = None, scale: float = 1.0) -> Floats:
+    def add(lo: int, hi: int, total: Floats) -> None:
+        here = None if point is None else point.read(lo, hi)[0]
+        source.backend.add_squares(source.block(lo, hi), here, scale, total)
+
+    return fold(source, (source.n,), add)
+
+
+def dots(source: Source, vector: Source) -> Floats:
+    def add(lo: int, hi: int, total: Floats) -> None:
+        source.backend.add_dots(source.block(lo, hi), vector.read(lo, hi)[0], total)
+
+    return fold(source, (source.n,), add)
+
+
+def check_pairwise(n: int) -> None:
+    if n > MAX_PAIRWISE:
+        raise PhalanxError(
+            f"Comparing every pair of {n:,} updates passes the limit of {MAX_PAIRWISE:,}. Put "
+            "bucketing first, or use a coordinate rule such as median or trimmed_mean."
+        )
+
+
+def _mirror(matrix: Floats) -> Floats:
+    return np.where(np.tri(len(matrix), dtype=bool), matrix, matrix.T)
+
+
+def pairs(source: Source, start: int = 0) -> Floats:
+    """Squared distances between rows. Those among the rows before `start` may be left out."""
+    check_pairwise(source.n)
+
+    def add(lo: int, hi: int, total: Floats) -> None:
+        source.backend.add_pairs(source.block(lo, hi), start, total)
+
+    return _mirror(fold(source, (source.n, source.n), add))
+
+
+def median_window(n: int) -> Window:
+    return Window((n - 1) // 2, n // 2 + 1)
+
+
+def gram(source: Source, scale: float = 1.0) -> Floats:
+    """The Gram matrix of the rows and the origin (last) around the coordinate-wise median, a
+    centre that a minority of rows cannot move."""
+    check_pairwise(source.n)
+
+    def add(lo: int, hi: int, total: Floats) -> None:
+        block = source.block(lo, hi)
+        centre = source.backend.window_mean(block, median_window(source.n))
+        source.backend.add_gram(block, centre, scale, total)
+
+    return _mirror(fold(source, (source.n + 1, source.n + 1), add))
+
+
+def moments(source: Source) -> tuple[Array, Array]:
+    """Each column's mean and population variance."""
+    backend = source.backend
+    mean, variance = (backend.empty((source.d,), backend.wide) for _ in range(2))
+
+    def fill(span: Span) -> None:
+        lo, hi = span
+        mean[lo:hi], total = backend.moments(source.block(lo, hi))
+        variance[lo:hi] = total / source.n
+
+    backend.map(fill, source.spans())
+    return mean, variance
+
+
+def row_ranges(source: Source) -> tuple[Floats, Floats]:
+    """Each row's least and greatest value."""
+    xp = source.backend.xp
+
+    def extremes(span: Span) -> Floats:
+        values = source.read(*span)
+        return arrays.to_host(xp.stack([xp.amin(values, 1), xp.amax(values, 1)]))
+
+    found = np.array(source.backend.map(extremes, source.spans()), np.float64)
+    return found[:, 0].min(axis=0), found[:, 1].max(axis=0)
+
+
+def column_ranges(source: Source) -> tuple[Array, Array]:
+    """Each column's least and greatest value."""
+    backend = source.backend
+    least, most = (backend.empty((source.d,), backend.wide) for _ in range(2))
+
+    def fill(span: Span) -> None:
+        lo, hi = span
+        values = backend.dense(source.block(lo, hi), source.dtype)
+        least[lo:hi], most[lo:hi] = backend.xp.amin(values, 0), backend.xp.amax(values, 0)
+
+    backend.map(fill, source.spans())
+    return least, most

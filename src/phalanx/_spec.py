@@ -1,0 +1,89 @@
+"""The spec language: `name(key=literal, ...)`, joined by `+`. Nothing is evaluated."""
+
+import ast
+import functools
+import re
+from typing import Any, NamedTuple
+
+from phalanx.errors import PhalanxError
+
+_MAX_LENGTH = 4096
+_CALL = re.compile(r"\s*([A-Za-z_][\w-]*)\s*(?:\((.*)\))?\s*", re.DOTALL)
+_QUOTED_OR_KEY = re.compile(r"""("[^"]*"|'[^']*')|([A-Za-z_][\w-]*)(?=\s*=)""")
+_WORDS = {"true": True, "false": False, "none": None, "nan": float("nan"), "inf": float("inf")}
+
+
+class Call(NamedTuple):
+    name: str
+    positional: tuple[Any, ...]
+    named: tuple[tuple[str, Any], ...]
+
+
+def normalise(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+@functools.lru_cache(maxsize=512)
+def parse(spec: str) -> tuple[Call, ...]:
+    """The calls in a spec, in order.
+
+    >>> parse("Multi-Krum(m=3)")
+    (Call(name='multi_krum', positional=(), named=(('m', 3),)),)
+    """
+    if len(spec) > _MAX_LENGTH:
+        raise PhalanxError(f"A spec may have {_MAX_LENGTH} characters; this one has {len(spec)}.")
+    try:
+        return tuple(_call(part) for part in _split(spec))
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        raise PhalanxError(
+            f"Cannot read the spec {spec!r}. Write name or name(key=value, ...) with literal "
+            "values, and join several with +, as in nnm+clip(norm=2.5)+median."
+        ) from error
+
+
+def _split(spec: str) -> list[str]:
+    parts, depth, quote = [""], 0, ""
+    for char in spec:
+        if quote:
+            quote = "" if char == quote else quote
+        elif char in "'\"":
+            quote = char
+        elif char == "+" and depth == 0:
+            parts.append("")
+            continue
+        else:
+            depth += (char in "([{") - (char in ")]}")
+        parts[-1] += char
+    return parts
+
+
+def _call(text: str) -> Call:
+    match = _CALL.fullmatch(text)
+    if not match:
+        raise ValueError(text)
+    arguments = _QUOTED_OR_KEY.sub(lambda m: m[1] or normalise(m[2]), match[2] or "")
+    node = ast.parse(f"f({arguments})", mode="eval").body
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
+        raise ValueError(text)
+    named = {keyword.arg or "": _literal(keyword.value) for keyword in node.keywords}
+    if "" in named or len(named) < len(node.keywords):
+        raise ValueError(text)
+    return Call(normalise(match[1]), tuple(map(_literal, node.args)), tuple(named.items()))
+
+
+def _literal(node: ast.expr) -> Any:
+    """A literal. A bare word is a string, since shells eat quotes."""
+    if isinstance(node, ast.Name):
+        return _WORDS.get(node.id.lower(), node.id)
+    if isinstance(node, ast.List | ast.Tuple):
+        return tuple(map(_literal, node.elts))
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return -_literal(node.operand)
+    return ast.literal_eval(node)
+
+
+def render(value: Any) -> str:
+    """A value as `parse` reads it back."""
+    if isinstance(value, tuple | list):
+        return "[" + ", ".join(map(render, value)) + "]"
+    return repr(value)
