@@ -8,19 +8,20 @@ from phalanx.errors import PhalanxError, PhalanxWarning, TooFewUpdatesError
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from phalanx import attacks, rules
+    from phalanx import attacks, models, rules
     from phalanx._aggregate import Aggregation, aggregate
     from phalanx._layout import Layout
     from phalanx._stack import Stack
     from phalanx.attacks._poison import Poisoning, poison
     from phalanx._data.partitions import partition
-    from phalanx._experiments.compare import Comparison, compare
-    from phalanx._experiments.run import Run, run
+    from phalanx._experiments.compare import compare
+    from phalanx._experiments.results import Comparison, Run
+    from phalanx._experiments.run import run
     from phalanx._catalogue import components
     from phalanx.rules import chain
 
 # Names load on first use, so that `import phalanx` needs neither torch nor numba.
-_MODULES = ("attacks", "rules")
+_MODULES = ("attacks", "models", "rules")
 _HOMES = {
     "Aggregation": "_aggregate",
     "aggregate": "_aggregate",
@@ -29,14 +30,34 @@ _HOMES = {
     "Poisoning": "attacks._poison",
     "poison": "attacks._poison",
     "partition": "_data.partitions",
-    "Comparison": "_experiments.compare",
+    "Comparison": "_experiments.results",
     "compare": "_experiments.compare",
-    "Run": "_experiments.run",
+    "Run": "_experiments.results",
     "run": "_experiments.run",
     "components": "_catalogue",
     "chain": "rules",
 }
-__all__ = []
+__all__ = [
+    "Aggregation",
+    "Comparison",
+    "Layout",
+    "PhalanxError",
+    "PhalanxWarning",
+    "Poisoning",
+    "Run",
+    "Stack",
+    "TooFewUpdatesError",
+    "aggregate",
+    "attacks",
+    "chain",
+    "compare",
+    "components",
+    "models",
+    "partition",
+    "poison",
+    "rules",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -77,7 +77,13 @@ def aggregate(
     defence, f = as_chain(rule), check_f(f)
     intake = Intake(updates, base, device)
     outcome = defend_intake(
-        intake, defence, f, weights=weights, state=state, reference=reference, seed=seed,
+        intake,
+        defence,
+        f,
+        weights=weights,
+        state=state,
+        reference=reference,
+        seed=seed,
         explain=explain,
     )
     return outcome.report(intake, intake.restore(outcome.row._source, defence.rule._saturates))
@@ -119,8 +125,15 @@ def defend_intake(
         trusted = Shifted(trusted, intake.base, -1.0)
     intake.screen()
     return defend(
-        defence, intake.stack, f, intake.rejected, weights=by_id, base=intake.base,
-        reference=trusted, positional=intake.positional, **options,
+        defence,
+        intake.stack,
+        f,
+        intake.rejected,
+        weights=by_id,
+        base=intake.base,
+        reference=trusted,
+        positional=intake.positional,
+        **options,
     )
 
 
@@ -156,8 +169,13 @@ def defend(
             "round's by position. Pass a mapping from client id to update in every round."
         )
     round = Round(
-        f=left, index=index, _seed=_seeds.check_seed(seed), _base=base, _reference=reference,
-        _weights=weights if defence._takes_weights else None, _explain=explain,
+        f=left,
+        index=index,
+        _seed=_seeds.check_seed(seed),
+        _base=base,
+        _reference=reference,
+        _weights=weights if defence._takes_weights else None,
+        _explain=explain,
     )
     step = defence._run(stack, states, round)
     measurements = {"budget_exceeded": f is not None and len(rejected) > f, **step.measurements}

@@ -89,7 +89,9 @@ class Intake:
     def result_dtype(self, slot: Slot) -> DType:
         return FLOAT64 if self.layout._integral else slot.dtype
 
-    def result_pieces(self, row: Source, span: Span, saturate: bool) -> list[tuple[int, int, Array]]:
+    def result_pieces(
+        self, row: Source, span: Span, saturate: bool
+    ) -> list[tuple[int, int, Array]]:
         """One block of a result, as (leaf, first position in it, values in the leaf's dtype)."""
         block, starts, pieces = row.read(*span)[0], self.layout._starts, []
         for k, first, end in overlaps(starts, *span):

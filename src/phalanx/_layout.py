@@ -68,7 +68,7 @@ class Layout:
         """The layout of an array, a tensor, or any nesting of dicts, lists and tuples of them."""
         leaves, node = _tree.take_apart(tree)
         layout = cls([Slot.of(*item) for item in leaves.items()], node, find_ties(leaves), leaves)
-        layout._defaults = {path: _copy(value) for path, value in layout._defaults.items()}
+        layout._defaults = {path: copied(value) for path, value in layout._defaults.items()}
         return layout
 
     @property
@@ -82,7 +82,9 @@ class Layout:
         dtype = self._dtype
         if self._integral and self._vector:
             dtype = np.result_type(*(slot.dtype for slot in self._vector))
-        parts = [arrays.place(arrays.cast(pieces[s.path], dtype), self._device) for s in self._vector]
+        parts = [
+            arrays.place(arrays.cast(pieces[s.path], dtype), self._device) for s in self._vector
+        ]
         if not parts:
             return np.empty(0, dtype)
         return arrays.namespace(parts[0]).concatenate(parts)
@@ -94,9 +96,9 @@ class Layout:
             raise PhalanxError(
                 f"This layout needs a vector of shape ({self.size},), not {tuple(vector.shape)}."
             )
-        values = {path: _copy(value) for path, value in self._defaults.items()}
+        values = {path: copied(value) for path, value in self._defaults.items()}
         for slot, lo in zip(self._vector, self._starts, strict=False):
-            values[slot.path] = _copy(arrays.cast(vector[lo : lo + slot.size], slot.dtype))
+            values[slot.path] = copied(arrays.cast(vector[lo : lo + slot.size], slot.dtype))
         return self._assemble(values)
 
     def __repr__(self) -> str:
@@ -164,7 +166,7 @@ def flat(array: Array) -> Array:
     return array if isinstance(array, Deferred) else arrays.detached(array).reshape(-1)
 
 
-def _copy(array: Array) -> Array:
+def copied(array: Array) -> Array:
     return array.clone() if arrays.is_tensor(array) else np.array(array[:])
 
 

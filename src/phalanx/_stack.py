@@ -62,7 +62,9 @@ class Stack:
                 )
 
     @classmethod
-    def from_rows(cls, rows: Iterable[Any], ragged: Literal["error", "truncate"] = "error") -> "Stack":
+    def from_rows(
+        cls, rows: Iterable[Any], ragged: Literal["error", "truncate"] = "error"
+    ) -> "Stack":
         """Copy arrays, or objects with `.samples` and `.meta`, into a stack.
 
         Their metadata becomes `fields`. `ragged="truncate"` cuts all rows to the shortest.
@@ -211,7 +213,9 @@ class Stack:
         rows = np.flatnonzero(weights) if weights.any() else np.zeros(1, np.int64)
         part = self.take(rows) if len(rows) < len(self) else self
         ones = np.arange(len(rows))[None]
-        return part._mixed(Mixing(ones, weights[rows][None], np.array([float(divisor)]), len(rows)), None)
+        return part._mixed(
+            Mixing(ones, weights[rows][None], np.array([float(divisor)]), len(rows)), None
+        )
 
     def _replaced(self, rows: Indices, vectors: Array) -> "Stack":
         """This stack with other vectors in some rows. What is known of the rest is reused."""
@@ -260,7 +264,9 @@ class Stack:
     def _per_row(self, values: ArrayLike) -> Floats:
         array = np.asarray(arrays.to_host(values), FLOAT64)
         if array.shape != (len(self),):
-            raise PhalanxError(f"Expected one number for each of {len(self)} rows, not {array.shape}.")
+            raise PhalanxError(
+                f"Expected one number for each of {len(self)} rows, not {array.shape}."
+            )
         return array
 
     def _row(self, vector: Array) -> Source:

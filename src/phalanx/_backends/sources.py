@@ -82,7 +82,9 @@ class Leaves(Source):
 
     def block(self, lo: int, hi: int) -> Block:
         parts = overlaps(self.starts, lo, hi)
-        return self.backend.gather([[r[k][a:b] for k, a, b in parts] for r in self.rows], self.dtype)
+        return self.backend.gather(
+            [[r[k][a:b] for k, a, b in parts] for r in self.rows], self.dtype
+        )
 
     def cuts(self, width: int) -> list[Span]:
         """Large leaves get blocks of their own, which are read in place; small ones share."""
@@ -149,7 +151,9 @@ class Computed(Derived):
         return self.compute(lo, hi, self.backend.wide)
 
     def block(self, lo: int, hi: int) -> Block:
-        return self.backend.wrap(self.compute(lo, hi, FLOAT32 if self.narrow else self.backend.wide))
+        return self.backend.wrap(
+            self.compute(lo, hi, FLOAT32 if self.narrow else self.backend.wide)
+        )
 
     def narrowed(self) -> Source:
         twin = copy.copy(self)
@@ -187,7 +191,9 @@ class Shifted(Computed):
 class Mapped(Computed):
     """n rows given by `function(values, lo, hi)` of each block of the parent."""
 
-    def __init__(self, parent: Source, n: int, function: Callable[[Array, int, int], Array]) -> None:
+    def __init__(
+        self, parent: Source, n: int, function: Callable[[Array, int, int], Array]
+    ) -> None:
         super().__init__(parent, n)
         self.function = function
 

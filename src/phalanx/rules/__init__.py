@@ -8,4 +8,24 @@ from phalanx.rules._geometric import CenteredClipping, GeometricMedian
 from phalanx.rules._krum import Bulyan, Krum, MultiKrum
 from phalanx.rules._mixing import NNM, Bucketing
 
-__all__ = ['Bucketing', 'Bulyan', 'CenteredClipping', 'Chain', 'Clip', 'GeometricMedian', 'Krum', 'Mean', 'Median', 'MultiKrum', 'NNM', 'Round', 'Rule', 'Selection', 'Stage', 'Step', 'Sum', 'TrimmedMean', 'chain']
+__all__ = [
+    "Bucketing",
+    "Bulyan",
+    "CenteredClipping",
+    "Chain",
+    "Clip",
+    "GeometricMedian",
+    "Krum",
+    "Mean",
+    "Median",
+    "MultiKrum",
+    "NNM",
+    "Round",
+    "Rule",
+    "Selection",
+    "Stage",
+    "Step",
+    "Sum",
+    "TrimmedMean",
+    "chain",
+]

@@ -116,10 +116,15 @@ class Chain:
         for k, (name, stage) in enumerate(zip(self._names, self.stages, strict=False)):
             round = replace(round, _name=name, _size=stack.shape[1])
             rounds.append((name, stage, round))
-            before, stack = stack, _as_stack(stage, stack, record(name, stage.step(stack, states.get(name), round)))
+            before, stack = (
+                stack,
+                _as_stack(stage, stack, record(name, stage.step(stack, states.get(name), round))),
+            )
             round = stage._forward(round, stack)
             if len(stack) != stage.outputs(len(before)):
-                round = replace(round, f=Chain(self.stages[k + 1 :], self.rule)._fitted(len(stack), round.f))
+                round = replace(
+                    round, f=Chain(self.stages[k + 1 :], self.rule)._fitted(len(stack), round.f)
+                )
         name = self._names[-1]
         step = self.rule.step(stack, states.get(name), replace(round, _name=name))
         row = _as_row(self.rule, stack, record(name, step))
@@ -229,7 +234,10 @@ def _as_stack(stage: Stage, before: Stack, value: Any) -> Stack:
         )
 
     def trace(new: Floats) -> Floats:
-        return sum((s * _resemblance(before, r) for s, r in zip(new, rows, strict=True)), np.zeros(len(before)))
+        return sum(
+            (s * _resemblance(before, r) for s, r in zip(new, rows, strict=True)),
+            np.zeros(len(before)),
+        )
 
     return before._derive(source, None, trace)
 

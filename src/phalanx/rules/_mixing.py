@@ -28,7 +28,9 @@ class NNM(Stage, name="nnm"):
         n, distances = len(stack), stack.squared_distances()
         np.fill_diagonal(distances, -1.0)
         rows = np.sort(lowest(distances, n - f), axis=1)
-        return stack._mixed(Mixing(rows, np.ones(rows.shape), np.full(n, n - f + 0.0), n), stack.ids)
+        return stack._mixed(
+            Mixing(rows, np.ones(rows.shape), np.full(n, n - f + 0.0), n), stack.ids
+        )
 
     def _kappa(self, n: int, f: int, inner: float) -> float:
         return 8 * f * (inner + 1) / (n - f)

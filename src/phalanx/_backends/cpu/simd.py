@@ -145,7 +145,9 @@ def mean_wires(builder: Any, tile: Any, count: Any, out: Any) -> None:
     slots = _accumulators(builder, columns // LANES)
     with cgutils.for_range(builder, count) as loop:
         for k, slot in enumerate(slots):
-            x = _load_wide(builder, tile, _index(builder, (loop.index, columns), (_INT64(k), LANES)))
+            x = _load_wide(
+                builder, tile, _index(builder, (loop.index, columns), (_INT64(k), LANES))
+            )
             builder.store(builder.fadd(builder.load(slot), x), slot)
     divisor = _splat(builder, builder.sitofp(count, ir.DoubleType()))
     for k, slot in enumerate(slots):
@@ -185,7 +187,10 @@ def credit(builder: Any, tile: Any, n: Any, edges: Any, kept: Any) -> None:
                 builder.store(where(test, x, edge, builder.fadd(count, one), count), slot)
         above, at_least, below, at_most = map(builder.load, slots)
         parts = []
-        for room, tied in (builder.fsub(onward, above), at_least), (builder.fsub(upto, below), at_most):
+        for room, tied in (
+            (builder.fsub(onward, above), at_least),
+            (builder.fsub(upto, below), at_most),
+        ):
             parts.append(builder.fdiv(where("<", room, size, room, size), tied))
         inside = where(">", size, zero, one, zero)
         with cgutils.for_range(builder, n) as loop:

@@ -1,0 +1,85 @@
+"""Flags, made from the fields of `Config`."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, get_args
+
+import typer
+
+from phalanx._config import Config
+
+Command = Callable[..., None]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else.")]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--plugin", metavar="FILE.py", help="Run a file that defines components; repeats."
+    ),
+]
+SettingsFile = Annotated[
+    Path | None, typer.Argument(metavar="[FILE.toml]", help="Settings, which flags override.")
+]
+
+
+def examples(*lines: str) -> str:
+    """\\b keeps click from joining the lines."""
+    return "\b\nExamples:\n" + "\n".join(f"  phalanx {line}" for line in lines)
+
+
+def _number(text: str) -> int | float | str:
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    return text
+
+
+def _flag(name: str) -> inspect.Parameter:
+    """Every flag but a switch may repeat; where one value is wanted, that is then an error."""
+    field, dashed = Config.model_fields[name], name.replace("_", "-")
+    extra: Any = field.json_schema_extra
+    kinds = set(get_args(field.annotation) or [field.annotation]) - {type(None)}
+    text = field.description or ""
+    if field.default is not None:
+        default = {True: "on", False: "off"}[field.default] if kinds == {bool} else field.default
+        text += f" Default: {default}."
+    if kinds == {bool}:
+        annotation: Any = Annotated[
+            bool | None, typer.Option(f"--{dashed}/--no-{dashed}", help=text, show_default=False)
+        ]
+    else:
+        metavar = extra["metavar"] or ("N" if kinds == {int} else "X")
+        parser = _number if kinds <= {int, float} or name == "validation" else str
+        option = typer.Option(f"--{dashed}", help=text, metavar=metavar, parser=parser)
+        annotation = Annotated[list[str] | None, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
+
+
+def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+    """Give a command that takes `**settings` a flag for each setting."""
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        every = own + [_flag(name) for name in Config.model_fields if name not in without]
+        command.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
+        return command
+
+    return decorate
+
+
+def given(settings: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, with a list only for those that were repeated."""
+    used = {key: value for key, value in settings.items() if value is not None and value != []}
+    return {k: v[0] if isinstance(v, list) and len(v) == 1 else v for k, v in used.items()}
+
+
+@contextlib.contextmanager
+def results_only() -> Iterator[None]:
+    """What plugins and libraries print meanwhile goes to standard error."""
+    with contextlib.redirect_stdout(sys.stderr):
+        yield

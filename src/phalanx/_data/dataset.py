@@ -1,0 +1,75 @@
+"""A data set, ready for training."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phalanx._backends.arrays import Indices
+
+Kind = Literal["image", "table", "text"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """`x` holds images (N × C × H × W, uint8 or float32), table rows (float32) or tokens (int64)."""
+
+    x: NDArray[Any]
+    y: Indices
+    users: NDArray[Any] | None = None
+    tasks: Indices | None = None
+    """The task of each row, where the data came as a sequence of files."""
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+
+@dataclass(frozen=True)
+class Data:
+    kind: Kind
+    train: Split
+    test: Split
+    classes: tuple[str, ...]
+    validation: Split | None = None
+    surrogate: NDArray[Any] | None = None
+    encoding: dict[str, Any] = field(default_factory=dict)
+    """How raw values became numbers: a vocabulary, or each column's scale or categories."""
+    notes: tuple[str, ...] = ()
+    """What was read, and anything that was left out."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.train.x.shape[1:])
+
+    @property
+    def tokens(self) -> int:
+        """How many token numbers there are; 0 unless this is text."""
+        return int(self.encoding.get("size", 0))
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for the same numbers, wherever they were read from."""
+        digest = hashlib.sha256(repr((self.kind, len(self.classes), self.tokens)).encode())
+        parts: list[Any] = [self.surrogate]
+        for split in filter(None, (self.train, self.test, self.validation)):
+            parts += [split.x, split.y, split.users, split.tasks]
+        for part in parts:
+            digest.update(b"-" if part is None else repr((part.shape, part.dtype.str)).encode())
+            if part is not None:
+                digest.update(np.ascontiguousarray(part).view(np.uint8).data)
+        return digest.hexdigest()
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "train": len(self.train),
+            "test": len(self.test),
+            "validation": len(self.validation or ()),
+            "classes": len(self.classes),
+            "class_names": list(self.classes),
+            "shape": list(self.shape),
+            "notes": list(self.notes),
+        }

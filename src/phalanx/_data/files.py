@@ -1,0 +1,69 @@
+"""Reading users' files within stated limits."""
+
+import contextlib
+import gzip
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from phalanx.errors import PhalanxError
+
+_RATIO, _GRACE, _PIECE = 200, 64 << 20, 1 << 24
+
+
+def size_limit() -> int:
+    """The most bytes that one data set may take once unpacked."""
+    text = os.environ.get("PHALANX_MAX_DATA_GB", "4")
+    try:
+        return int(float(text) * 2**30)
+    except (ValueError, OverflowError):
+        raise PhalanxError(f"PHALANX_MAX_DATA_GB must be a number, not {text!r}.") from None
+
+
+def allowance(path: Path) -> int:
+    """How far a file may inflate. Real data does not pack 200 to 1; a decompression bomb does."""
+    limit = size_limit()
+    if "PHALANX_MAX_DATA_GB" in os.environ:
+        return limit
+    return min(limit, max(_GRACE, _RATIO * path.stat().st_size))
+
+
+def check_size(path: Path, size: int, limit: int | None = None) -> None:
+    limit = allowance(path) if limit is None else limit
+    if size > limit:
+        raise PhalanxError(
+            f"{path} unpacks to more than its limit of {limit / 2**20:,.0f} MB (4 GB, and 200 times "
+            "its packed size). If it is sound, set PHALANX_MAX_DATA_GB to allow more."
+        )
+
+
+@contextlib.contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Turn the ways in which a file can fail to open or unpack into an error that names it."""
+    try:
+        yield
+    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
+        raise PhalanxError(f"{path} is cut short or damaged: {error}.") from None
+    except OSError as error:
+        raise PhalanxError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def read_stream(stream: IO[bytes] | gzip.GzipFile, path: Path) -> bytes:
+    pieces, size, limit = [], 0, allowance(path)
+    while piece := stream.read(_PIECE):
+        pieces.append(piece)
+        size += len(piece)
+        check_size(path, size, limit)
+    return b"".join(pieces)
+
+
+def read_bytes(path: Path) -> bytes:
+    """A file's content, unpacked if it is gzipped."""
+    with reading(path), path.open("rb") as file:
+        check_size(path, path.stat().st_size)
+        packed = file.read(3) == b"\x1f\x8b\x08"
+        file.seek(0)
+        return read_stream(gzip.GzipFile(fileobj=file), path) if packed else file.read()

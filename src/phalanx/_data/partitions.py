@@ -1,0 +1,137 @@
+"""Dividing a training set among clients."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from phalanx import _seeds
+from phalanx._backends import arrays
+from phalanx._backends.arrays import Indices
+from phalanx._component import Component, resolve
+from phalanx.errors import PhalanxError
+
+_LEAST = 10
+Rng = np.random.Generator
+
+
+class Scheme(Component):
+    _family = "partition"
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        """`labels` run from 0 without gaps."""
+        raise NotImplementedError
+
+
+class IID(Scheme, name="iid"):
+    """Shuffle, and cut into parts that differ by at most one row."""
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        return np.array_split(rng.permutation(len(labels)), clients)
+
+
+class Shards(Scheme, name="shards"):
+    """Sort by label, cut into shards, and deal `per_client` of them to each (McMahan et al., 2017)."""
+
+    per_client: PositiveInt = 2
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        count = clients * self.per_client
+        if count > len(labels):
+            raise PhalanxError(
+                f"{self} needs {count:,} rows for {clients:,} clients, but there are "
+                f"{len(labels):,}. Use fewer clients or fewer shards."
+            )
+        order = rng.permutation(len(labels))
+        shards = np.array_split(order[np.argsort(labels[order], kind="stable")], count)
+        hands = rng.permutation(count).reshape(clients, -1)
+        return [np.concatenate([shards[k] for k in hand]) for hand in hands]
+
+
+class Dirichlet(Scheme, name="dirichlet"):
+    """Divide each class by shares drawn from Dirichlet(`alpha`): the smaller, the more uneven
+    (Yurochkin et al., 2019). Clients under 10 rows are topped up from the largest."""
+
+    alpha: PositiveFloat = 0.5
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        owners = np.empty(len(labels), np.int64)
+        for rows in _grouped(labels, int(labels.max()) + 1):
+            owners[rng.permutation(rows)] = _dealt(len(rows), clients, self.alpha, rng)
+        return _topped_up(owners, clients, _LEAST, rng)
+
+
+class Bias(Scheme, name="bias"):
+    """Clients form one group for each class. A row goes to its class's group with probability `q`,
+    and otherwise to any other (Fang et al., 2020). q = 1 / classes is IID."""
+
+    q: float = Field(default=0.5, ge=0, le=1)
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        classes = int(labels.max()) + 1
+        if clients < classes:
+            raise PhalanxError(
+                f"bias needs a client for each of the {classes} classes, but there are {clients}. "
+                "Use more clients, or dirichlet."
+            )
+        elsewhere = (labels + rng.integers(1, max(classes, 2), len(labels))) % classes
+        groups = np.where(rng.random(len(labels)) < self.q, labels, elsewhere)
+        sizes = np.bincount(np.arange(clients) % classes)
+        owners = rng.permutation(clients)[groups + classes * rng.integers(sizes[groups])]
+        return _topped_up(owners, clients, 1, rng)
+
+
+def _grouped(owners: Indices, count: int) -> list[Indices]:
+    ends = np.cumsum(np.bincount(owners, minlength=count))
+    return np.split(np.argsort(owners, kind="stable"), ends[:-1])
+
+
+def _dealt(rows: int, clients: int, alpha: float, rng: Rng) -> Indices:
+    """The owner of each of `rows` places, when they are cut at cumulative Dirichlet shares."""
+    # In logarithms, since the gamma draws of a tiny alpha all underflow to zero.
+    alpha = min(max(alpha, 1e-100), 1e100)
+    logs = np.log(rng.gamma(alpha + 1, size=clients)) + np.log1p(-rng.random(clients)) / alpha
+    ends = np.cumsum(np.exp(logs - logs.max()))
+    return np.searchsorted(ends / ends[-1], (np.arange(rows) + 0.5) / rows)
+
+
+def _topped_up(owners: Indices, clients: int, least: int, rng: Rng) -> list[Indices]:
+    """Bring every client to `least` rows, or to an equal share if that is less."""
+    least, parts = min(least, len(owners) // clients), _grouped(owners, clients)
+    sizes = np.array([len(part) for part in parts])
+    for poor in np.flatnonzero(sizes < least):
+        while sizes[poor] < least:
+            rich = int(sizes.argmax())
+            count = min(least - sizes[poor], sizes[rich] - least)
+            moved = rng.choice(sizes[rich], count, replace=False)
+            parts[poor] = np.concatenate([parts[poor], parts[rich][moved]])
+            parts[rich] = np.delete(parts[rich], moved)
+            sizes[poor], sizes[rich] = sizes[poor] + count, sizes[rich] - count
+    return parts
+
+
+def partition(labels: ArrayLike, scheme: Any, *, clients: int, seed: int = 0) -> list[Indices]:
+    """Divide rows among clients: one sorted array of row numbers for each, none of them empty.
+
+    `labels` has one label a row, of any kind; for the scheme `natural`, give each row's user.
+
+    >>> [len(rows) for rows in partition([0, 1, 0, 1, 0], "iid", clients=2)]
+    [3, 2]
+    """
+    chosen, values = resolve(Scheme, scheme), arrays.to_host(labels)
+    if values.ndim != 1:
+        raise PhalanxError(f"labels must hold one label a row, not shape {values.shape}.")
+    if isinstance(clients, bool) or not isinstance(clients, numbers.Integral) or clients < 1:
+        raise PhalanxError(f"clients must be a whole number from 1 up, not {clients!r}.")
+    if not len(values) or (clients > len(values) and chosen.name != "full"):
+        raise PhalanxError(
+            f"There are more clients ({clients:,}) than training rows ({len(values):,}). "
+            "Use fewer clients."
+        )
+    values = values.astype(str) if values.dtype == object else values
+    codes = np.unique(values, return_inverse=True)[1].astype(np.int64)
+    rng = _seeds.stream(_seeds.check_seed(seed), "partition")
+    parts = chosen.split(codes, int(clients), rng)
+    return parts if chosen.name == "full" else [np.sort(part) for part in parts]

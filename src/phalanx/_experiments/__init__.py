@@ -1,0 +1,1 @@
+"""Runs, comparisons and audits: their settings, results and reports."""

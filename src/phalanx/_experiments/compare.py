@@ -1,0 +1,38 @@
+"""`compare`: the table of attacks against defences."""
+
+from typing import Any
+
+from phalanx._console import print_json, progress_bar
+from phalanx._experiments.planning import FIFTH, make_plans
+from phalanx._experiments.results import Comparison
+from phalanx._experiments.runner import execute
+from phalanx._experiments.settings import PathLike, Request
+
+RULES = ["mean", "median", "multi_krum", "nnm+trimmed_mean"]
+ATTACKS = ["none", "label_flip", "noise", "mean_reversal", "alie(z=1.5)"]
+
+
+def compare(
+    file: PathLike | None = None, /, *, progress: bool | None = None, **settings: Any
+) -> Comparison:
+    """Run every rule against every attack.
+
+    Takes what `run` takes. Any setting given as a list is an axis of the grid. By default, a fifth
+    of the clients attack.
+
+    >>> table = compare(rule=["mean", "median"], attack="noise", model="linear", rounds=20)
+    >>> [(cell["rule"], cell["accuracy"] > 0.5) for cell in table.cells]
+    [('mean', False), ('median', True)]
+    """
+    request = Request.read(file, settings)
+    result = compare_request(request, progress)
+    if request.json:
+        print_json(result.to_dict())
+    return result
+
+
+def compare_request(request: Request, progress: bool | None = None) -> Comparison:
+    plans = make_plans(request.expand(rule=RULES, attack=ATTACKS), FIFTH)
+    with progress_bar(f"{len(plans)} runs", sum(p.rounds for p in plans), progress) as advance:
+        runs = [execute(plan, advance) for plan in plans]
+    return Comparison(runs=runs, computed=len(runs))

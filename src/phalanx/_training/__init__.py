@@ -1,0 +1,1 @@
+"""The simulator: models, clients and the server, in PyTorch."""

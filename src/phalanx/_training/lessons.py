@@ -1,0 +1,70 @@
+"""What clients train on in each round: their batches, as the attackers among them corrupt them."""
+
+import numpy as np
+from torch import Tensor
+
+from phalanx import _seeds
+from phalanx._backends.arrays import Indices
+from phalanx._training.clients import Assignment
+from phalanx._training.engines import Minibatch
+from phalanx._training.feed import Feed
+from phalanx._training.plan import Plan, Task
+from phalanx._training.sampling import Sampler
+from phalanx.attacks._base import Batch
+
+
+class Lessons:
+    def __init__(self, plan: Plan, feed: Feed, tasks: list[Task]) -> None:
+        self.plan, self.feed, self.config = plan, feed, plan.config
+        self.samplers = [Sampler(t.parts, plan.config.seed, k) for k, t in enumerate(tasks)]
+        self.ranks = np.full(plan.clients, -1)
+        self.ranks[plan.attackers] = np.arange(len(plan.attackers))
+
+    def assign(self, clients: Indices, index: int, last_change: Tensor | None) -> Assignment:
+        config = self.config
+        task, within = divmod(index, config.rounds)
+        rows = self.rows(self.samplers[task], clients, within, config.batch_size)
+
+        def batch(part: slice, step: int) -> Minibatch:
+            return self.batch(clients[part], rows[part, step], index, step)
+
+        rate = config.lr * self.plan.schedule.factor(within, config.rounds)
+        return Assignment(clients=clients, rate=rate, rows=rows, batch=batch)
+
+    def rows(self, sampler: Sampler, clients: Indices, within: int, size: int) -> Indices:
+        if self.config.local_epochs:
+            return sampler.epochs(clients, within, self.config.local_epochs, size)
+        return sampler.steps(clients, within, self.config.local_steps or 1, size)
+
+    def batch(self, clients: Indices, rows: Indices, index: int, step: int) -> Minibatch:
+        feed, used = self.feed, rows >= 0
+        x, y = feed.fetch(rows)
+        self._corrupt(x, y, used, clients, index, step)
+        weight = (used / np.maximum(used.sum(axis=1, keepdims=True), 1)).astype(np.float32)
+        keys = (
+            _seeds.derive(self.config.seed, "layers", index, step, bits=32) + clients * 0x9E3779B1
+        )
+        return Minibatch(feed.finished(x), y, *map(feed.resident, (weight, used, keys)))
+
+    def _corrupt(
+        self,
+        x: Tensor,
+        y: Tensor,
+        used: np.typing.NDArray[np.bool_],
+        clients: Indices,
+        index: int,
+        step: int,
+    ) -> None:
+        attacks = [attack for attack in self.plan.campaign.active(index) if attack._corrupts]
+        for i in np.flatnonzero((self.ranks[clients] >= 0) & used.any(axis=1)) if attacks else ():
+            rows = slice(None) if used[i].all() else self.feed.resident(used[i])
+            rng = _seeds.stream(self.config.seed, "corrupt", index, step, clients[i])
+            for attack in attacks:
+                batch = Batch(
+                    x=x[i, rows],
+                    y=y[i, rows],
+                    classes=len(self.plan.data.classes),
+                    attacker=int(self.ranks[clients[i]]),
+                    rng=rng,
+                )
+                x[i, rows], y[i, rows] = attack.corrupt(batch)

@@ -1,0 +1,129 @@
+"""A configuration checked against its data, with every default filled in."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from phalanx import _seeds
+from phalanx._backends.arrays import Indices
+from phalanx._component import Component, resolve
+from phalanx._config import Config
+from phalanx._data.dataset import Data
+from phalanx._data.partitions import Scheme, partition
+from phalanx._training.network import resolve_model
+from phalanx._training.schedules import Schedule
+from phalanx.attacks._campaign import Campaign
+from phalanx.errors import PhalanxError, warn
+from phalanx.models import Inputs
+from phalanx.rules._chain import Chain, as_chain
+
+
+@dataclass(frozen=True)
+class Task:
+    parts: list[Indices]
+    """Each client's training rows."""
+    test: Indices
+    classes: Indices
+
+
+class Plan:
+    """Making one raises every error that the settings can cause, short of running the model."""
+
+    def __init__(self, config: Config, data: Data, byzantine_share: float = 0.0) -> None:
+        self.data = data
+        self.scheme = resolve(Scheme, config.partition)
+        self.defence, self.campaign = as_chain(config.rule), Campaign.of(config.attack)
+        self.schedule = resolve(Schedule, config.schedule)
+        self.model = resolve_model(config.model, data.kind)
+        self.device = _device(config.device)
+        self.clients = config.clients or 20
+        self.cohort = _cohort(config.per_round, self.clients)
+        self.byzantine = config.byzantine
+        if config.byzantine is None:
+            self.byzantine = int(self.clients * byzantine_share)
+        assert self.byzantine is not None
+        expected = -(-self.byzantine * self.cohort // self.clients)
+        self.f = expected if config.f is None else config.f
+        self.config = config.but(
+            clients=self.clients,
+            per_round=self.cohort,
+            byzantine=self.byzantine,
+            f=self.f,
+            rule=self.defence,
+            attack=self.campaign,
+            partition=self.scheme,
+            model=self.model,
+            schedule=self.schedule,
+            device=str(self.device),
+            local_steps=config.local_steps or (None if config.local_epochs else 1),
+            server_lr=config.server_lr or (0.01 if config.server_optimizer == "adam" else 1.0),
+            eval_every=config.eval_every or max(1, config.rounds // 10),
+        )
+        self._check(self.byzantine, expected)
+        order = _seeds.stream(config.seed, "attackers").permutation(self.clients)
+        self.attackers: Indices = np.sort(order[: self.byzantine])
+
+    @property
+    def rounds(self) -> int:
+        return self.config.rounds
+
+    @property
+    def inputs(self) -> Inputs:
+        data = self.data
+        return Inputs(
+            kind=data.kind, shape=data.shape, classes=len(data.classes), tokens=data.tokens
+        )
+
+    def divide(self) -> list[Task]:
+        """Deal the training rows to the clients."""
+        data = self.data
+        parts = partition(data.train.y, self.scheme, clients=self.clients, seed=self.config.seed)
+        return [Task(parts, np.arange(len(data.test)), np.arange(len(data.classes)))]
+
+    def settings(self) -> dict[str, Any]:
+        """The configuration as plain values, which `run` accepts again unless objects were given."""
+        return {key: _plain(value) for key, value in self.config}
+
+    def _check(self, byzantine: int, expected: int) -> None:
+        config = self.config
+        if byzantine > self.clients:
+            raise PhalanxError(f"byzantine={byzantine} is more than the {self.clients} clients.")
+        self.defence._check(self.cohort, self.f)
+        self.campaign.check(self.cohort, expected)
+        for attack in self.campaign.attacks:
+            attack._check_classes(len(self.data.classes))
+        if self.defence._needs_f and not self.f:
+            warn(
+                f"{self.defence} runs with f = 0, so it withstands no attacker. Set byzantine or f."
+            )
+        if not self.campaign.idle and not byzantine:
+            warn(f"No client is Byzantine, so {self.campaign} has no effect. Set byzantine.")
+        if config.weighted and not self.defence._takes_weights:
+            warn(f"{self.defence} ignores weights: they reach only a final mean.")
+
+
+def _cohort(per_round: float | None, clients: int) -> int:
+    if isinstance(per_round, float):
+        return max(1, math.floor(per_round * clients + 0.5))
+    if per_round is not None and per_round > clients:
+        raise PhalanxError(f"per_round={per_round} is more than the {clients} clients.")
+    return per_round or clients
+
+
+def _device(name: Any) -> torch.device:
+    if str(name) != "cpu":
+        raise PhalanxError(f"The device {name!r} is not available: use cpu.")
+    return torch.device("cpu")
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Component | Chain | Campaign) or hasattr(value, "__fspath__"):
+        return str(value)
+    if isinstance(value, list | tuple) and not any(hasattr(item, "shape") for item in value):
+        return [_plain(item) for item in value]
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"

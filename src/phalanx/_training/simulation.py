@@ -1,0 +1,169 @@
+"""One federated run: clients train, attackers strike, the defence aggregates, the server steps."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from phalanx import _backends, _seeds
+from phalanx._aggregate import defend
+from phalanx._backends import arrays
+from phalanx._backends.arrays import Indices
+from phalanx._backends.sources import Dense, Source
+from phalanx._intake import sound_rows
+from phalanx._stack import Stack
+from phalanx._training.evaluation import Examiner
+from phalanx._training.feed import Feed
+from phalanx._training.lessons import Lessons
+from phalanx._training.plan import Plan
+from phalanx._training.server import Server
+from phalanx._training.setup import new_clients, new_network
+from phalanx.attacks._base import Scene
+from phalanx.attacks._campaign import prober
+from phalanx.errors import TooFewUpdatesError
+
+
+@dataclass
+class Progress:
+    """What a run has recorded and carried along so far."""
+
+    index: int = 0
+    """How many rounds are done."""
+    diverged: bool = False
+    skipped: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    cohorts: list[Indices] = field(default_factory=list)
+    shares: list[Any] = field(default_factory=list)
+    defence: dict[str, Any] | None = None
+    attack: dict[str, Any] | None = None
+    last_change: Tensor | None = None
+
+
+class Simulation:
+    """Make and step it inside `single_threaded_libraries`."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.config, self.progress = plan, plan.config, Progress()
+        self.tasks = plan.divide()
+        self.rounds = plan.rounds
+        self.backend = _backends.select(plan.device)
+        self.feed = Feed(plan.data, plan.device)
+        self.network = new_network(plan)
+        self.clients, note = new_clients(plan, self.network, self.feed)
+        self.notes = [note] if note else []
+        self.server = Server(self.network, plan.config)
+        self.lessons = Lessons(plan, self.feed, self.tasks)
+        self.test = Examiner(plan.data.test, self.feed, self.network)
+
+    @property
+    def done(self) -> bool:
+        return self.progress.diverged or self.progress.index == self.rounds
+
+    def step(self) -> None:
+        """Play one round, and evaluate if it is due."""
+        progress, config, started = self.progress, self.config, time.perf_counter()
+        with np.errstate(over="ignore", invalid="ignore"):
+            found = self._play(self._cohort())
+        progress.diverged |= not bool(self.network.flat.sum().isfinite())
+        progress.seconds.append(time.perf_counter() - started)
+        progress.index += 1
+        within = (progress.index - 1) % config.rounds + 1
+        if progress.diverged or within == config.rounds or within % (config.eval_every or 1) == 0:
+            progress.history.append({"round": progress.index, **self._evaluate(), **found})
+
+    def _cohort(self) -> Indices:
+        plan = self.plan
+        if plan.cohort == plan.clients:
+            return np.arange(plan.clients)
+        rng = _seeds.stream(self.config.seed, "cohort", self.progress.index)
+        return np.sort(rng.choice(plan.clients, plan.cohort, replace=False))
+
+    def _play(self, cohort: Indices) -> dict[str, Any]:
+        """The round itself. Returns the single numbers that attack and defence measured."""
+        plan, progress, ids = self.plan, self.progress, cohort.tolist()
+        updates = self.clients.train(
+            self.lessons.assign(cohort, progress.index, progress.last_change)
+        )
+        clean = Stack._over(self._source(updates), ids)
+        if 2 * np.isfinite(clean._squares()).sum() <= len(cohort):
+            progress.diverged = True
+            return {}
+        base, weights = self._source(self.network.flat[None]), None
+        if self.config.weighted:
+            sizes = self.lessons.samplers[progress.index // self.config.rounds].sizes
+            weights = dict(zip(ids, sizes[cohort].tolist(), strict=True))
+        stack, found = self._attack(clean, cohort, base, weights)
+        stack, bad = sound_rows(stack)
+        shares = np.zeros(len(cohort), np.float32)
+        try:
+            if len(bad) == len(cohort):
+                raise TooFewUpdatesError("Every update was rejected.")
+            outcome = defend(
+                plan.defence,
+                stack,
+                plan.f,
+                dict.fromkeys(bad, "not finite"),
+                state=progress.defence,
+                seed=self.config.seed,
+                weights=weights,
+                base=base,
+                explain=self.config.explain,
+            )
+        except TooFewUpdatesError:
+            progress.skipped += 1
+        else:
+            aggregate = arrays.to_tensor(outcome.row.values()[0])
+            if self.config.explain:
+                shares[:] = list(outcome.influence(ids).values())
+            progress.defence = outcome.state
+            found |= outcome.measurements
+            progress.last_change = self.server.apply(aggregate)
+            for name, values in self.clients.counters.items():
+                self.network.counters[name].copy_(values.long().median(dim=0).values)
+        if self.config.explain:
+            progress.cohorts.append(cohort)
+            progress.shares.append(shares)
+        scalars = {k: v.item() if isinstance(v, np.generic) else v for k, v in found.items()}
+        numbers = {
+            k: v for k, v in scalars.items() if isinstance(v, int | float) and abs(v) < np.inf
+        }
+        return {"rejected": len(bad), **numbers}
+
+    def _attack(
+        self, clean: Stack, cohort: Indices, base: Source, weights: Any
+    ) -> tuple[Stack, dict[str, Any]]:
+        plan, progress, seed = self.plan, self.progress, self.config.seed
+        if plan.campaign.idle:
+            return clean, {}
+        change = progress.last_change
+        scene = Scene(
+            clean=clean,
+            rows=np.flatnonzero(self.lessons.ranks[cohort] >= 0),
+            seed=seed,
+            index=progress.index,
+            budget=plan.f,
+            defence=prober(
+                plan.defence, plan.f, progress.defence, seed, base, clean, weights=weights
+            ),
+            defence_name=plan.defence.rule.name,
+            base=self.backend.asarray(self.network.flat),
+            last_change=None if change is None else self.backend.asarray(change),
+            fresh_model=lambda: new_network(plan, "decoy").flat,
+        )
+        step = plan.campaign.strike(scene, progress.attack)
+        progress.attack = step.state
+        return clean if step.value is None else scene.attacked(step.value), dict(step.measurements)
+
+    def _source(self, rows: Tensor) -> Source:
+        return Dense(arrays.place(rows, self.backend.device), self.backend)
+
+    def _evaluate(self) -> dict[str, Any]:
+        predictions, losses = self.test.examine()
+        self.progress.diverged |= not np.isfinite(losses).all()
+        if self.progress.diverged:
+            return {"accuracy": 1 / len(self.plan.data.classes), "loss": None, "diverged": True}
+        correct = predictions == self.test.labels
+        return {"accuracy": float(correct.mean()), "loss": float(losses.mean())}

@@ -1,0 +1,104 @@
+"""Attacks with a closed form."""
+
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import NonNegativeFloat, field_validator
+
+from phalanx._backends.arrays import Array
+from phalanx.attacks._base import Attack, View, column
+from phalanx.rules._base import Step
+
+
+class NoAttack(Attack, name="none"):
+    """The attackers behave."""
+
+
+class SignFlip(Attack, name="sign_flip"):
+    """Each attacker sends the negative of its own update."""
+
+    def craft(self, view: View) -> Array:
+        return -view.own.values()
+
+
+class MeanReversal(Attack, name="mean_reversal"):
+    """Send the vector that turns the plain mean into its exact negative."""
+
+    sees = "honest"
+
+    def craft(self, view: View) -> Array:
+        if view.f == view.n:
+            return -view.own.values()
+        return -(view.own.mean() + view.honest.mean() * (2 * (view.n - view.f) / view.f))
+
+
+class Gaussian(Attack, name="gaussian"):
+    """Each attacker draws from a normal distribution fitted, coordinate by coordinate, to all n
+    clean updates (Fang et al., 2020). With `rescale`, the draw takes the norm of its own update."""
+
+    rescale: bool = True
+    sees = "honest"
+
+    def craft(self, view: View) -> Array:
+        mean, deviation = view.clean._moments()
+        draws = mean + deviation * view._draw("standard_normal")
+        if not self.rescale:
+            return draws
+        lengths = view._xp.sqrt((draws * draws).sum(1))[:, None]
+        return draws * (column(view, view.own.norms()) / (lengths + (lengths == 0)))
+
+
+class Noise(Attack, name="noise"):
+    """Each attacker sends Gaussian noise of deviation `std` (Blanchard et al., 2017)."""
+
+    std: NonNegativeFloat = 1.0
+
+    def craft(self, view: View) -> Array:
+        return self.std * view._draw("standard_normal")
+
+
+class NonFinite(Attack, name="nonfinite"):
+    """Send `value`, which is nan, inf or -inf, in every coordinate."""
+
+    value: Literal["nan", "inf", "-inf"] = "nan"
+
+    @field_validator("value", mode="before")
+    @classmethod
+    def _spelt(cls, value: Any) -> Any:
+        return str(value).lower().removeprefix("+").replace("infinity", "inf")
+
+    def craft(self, view: View) -> Array:
+        return np.full(view.own.shape[1], float(self.value))
+
+
+class Scaling(Attack, name="scaling"):
+    """Each attacker multiplies its update by `factor`, by default n (Bagdasaryan et al., 2020).
+
+    `badnets+scaling` scales the backdoored update. Under the mean, n / f replaces the model.
+    """
+
+    factor: float | None = None
+
+    def craft(self, view: View) -> Step:
+        factor = float(view.n) if self.factor is None else self.factor
+        return Step(factor * view.own.values(), None, {"factor": factor})
+
+
+class MPAF(Attack, name="mpaf"):
+    """Fake clients pull towards a fixed, randomly initialised model w': they send
+    `scale` × (w' - the global model) (Cao and Gong, 2022).
+
+    Outside the simulator, w' is drawn from N(0, 0.05²), and the global model is `base` or 0.
+    """
+
+    scale: float = 1e6
+
+    def craft(self, view: View) -> Step:
+        if view.state is not None:
+            target = view._backend.asarray(view.state["target"])
+        elif view._scene.fresh_model is not None:
+            target = view._backend.asarray(view._scene.fresh_model())
+        else:
+            target = view._backend.asarray(view._lasting_rng().normal(0, 0.05, view.own.shape[1]))
+        gap = target if view.base is None else target - view.base
+        return Step(self.scale * gap, {"target": target})
