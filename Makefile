@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint install benchmark
 
 demo: install
 	@$(BIN)/phalanx compare
@@ -20,4 +20,16 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+# Peers get an environment of their own: ByzFL needs torchvision, and ByzPy pins old libraries.
+# A forced OpenBLAS kernel would slow them, so it is unset.
+benchmark: .venv-peers/installed
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-peers/bin/python benchmarks/run.py $(PARTS)
+
+.venv-peers/installed: pyproject.toml
+	test -x .venv-peers/bin/python || $(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
+		byzfl==0.0.11 flwr==1.42.0 cloudpickle pytest -e ".[cluster,traces]"
+	.venv-peers/bin/python -m pip install --quiet --no-deps byzpy==0.1.4 pyecsca==0.4.0
 	touch $@

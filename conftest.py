@@ -1,7 +1,63 @@
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 
 import phalanx
+from phalanx import _component
+from phalanx._cli import main
+
+os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = os.environ.get("PHALANX_TEST_DATA")
+    if not folder:
+        pytest.skip("needs the real data sets: set PHALANX_TEST_DATA to their folder")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def fashion():
+    folder = Path("/usr/share/datasets/fashion-mnist")
+    if not folder.is_dir():
+        pytest.skip("needs Debian's package dataset-fashion-mnist")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _forget_plugins():
+    """What one test registers must not reach the next."""
+    yield
+    for family in _component._REGISTRY.values():
+        for name in [name for name, cls in family.items() if not _component.is_builtin(cls)]:
+            del family[name]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        return Outcome(exit.value.code, *capsys.readouterr())
+
+    return call
 
 
 @pytest.fixture(autouse=True)

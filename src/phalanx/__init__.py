@@ -10,14 +10,14 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from phalanx import attacks, models, rules
     from phalanx._aggregate import Aggregation, aggregate
-    from phalanx._layout import Layout
-    from phalanx._stack import Stack
-    from phalanx.attacks._poison import Poisoning, poison
+    from phalanx._catalogue import components
     from phalanx._data.partitions import partition
     from phalanx._experiments.compare import compare
     from phalanx._experiments.results import Comparison, Run
     from phalanx._experiments.run import run
-    from phalanx._catalogue import components
+    from phalanx._layout import Layout
+    from phalanx._stack import Stack
+    from phalanx.attacks._poison import Poisoning, poison
     from phalanx.rules import chain
 
 # Names load on first use, so that `import phalanx` needs neither torch nor numba.

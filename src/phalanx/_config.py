@@ -21,6 +21,9 @@ class Config(Schema):
         "A file, a folder, or mnist, fashion-mnist, cifar10 or cifar100. Default: 6,000 embedded Fashion-MNIST images.",
         "PATH",
     )
+    test_data: Any = _setting(
+        None, "The test set. Default: the data's own, or else a seeded, stratified split.", "PATH"
+    )
     # DATA
 
     clients: int | None = _setting(

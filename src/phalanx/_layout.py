@@ -167,7 +167,7 @@ def flat(array: Array) -> Array:
 
 
 def copied(array: Array) -> Array:
-    return array.clone() if arrays.is_tensor(array) else np.array(array[:])
+    return array.clone() if arrays.is_tensor(array) else np.array(array)
 
 
 def _identity(array: Array) -> object:

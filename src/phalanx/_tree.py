@@ -37,6 +37,9 @@ class Deferred:
     def __getitem__(self, part: slice) -> Array:
         raise NotImplementedError
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self[:].reshape(self.shape)
+
 
 class Leaf(NamedTuple):
     array: Array

@@ -91,7 +91,7 @@ class Backend(ABC):
         """The block as an array, plus `offset` in every row. It may share the block's memory."""
 
     @abstractmethod
-    def mix(self, block: Block, mixing: Mixing, dtype: DType) -> Array: ...
+    def mix(self, block: Block, mixing: Mixing) -> Array: ...
 
     @abstractmethod
     def window_mean(self, block: Block, window: Window, kept: Floats | None = None) -> Array:

@@ -6,7 +6,6 @@ it is asked for, so nothing needs a whole n × d copy.
 """
 
 import bisect
-import copy
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from phalanx._backends import arrays
-from phalanx._backends.arrays import FLOAT32, Array, DType, Floats, Indices
+from phalanx._backends.arrays import Array, DType, Floats, Indices
 from phalanx._backends.base import Backend, Block, Mixing, Window
 
 Span = tuple[int, int]
@@ -50,10 +49,6 @@ class Source(ABC):
 
     def take(self, rows: Indices) -> "Source":
         return Taken(self, rows)
-
-    def narrowed(self) -> "Source":
-        """The same values, which may be rounded to `dtype`: enough for a mean over ranks."""
-        return self
 
 
 class Dense(Source):
@@ -126,9 +121,6 @@ class Taken(Derived):
     def take(self, rows: Indices) -> Source:
         return Taken(self.parent, self.rows[rows])
 
-    def narrowed(self) -> Source:
-        return Taken(self.parent.narrowed(), self.rows)
-
 
 class Replaced(Derived):
     def __init__(self, parent: Source, rows: Indices, others: Source) -> None:
@@ -140,25 +132,13 @@ class Replaced(Derived):
 
 
 class Computed(Derived):
-    """Rows computed in the widest type, unless narrowed."""
-
-    narrow = False
+    """Rows computed in the widest type, so that only the final result is rounded."""
 
     @abstractmethod
-    def compute(self, lo: int, hi: int, dtype: DType) -> Array: ...
-
-    def read(self, lo: int, hi: int) -> Array:
-        return self.compute(lo, hi, self.backend.wide)
+    def read(self, lo: int, hi: int) -> Array: ...
 
     def block(self, lo: int, hi: int) -> Block:
-        return self.backend.wrap(
-            self.compute(lo, hi, FLOAT32 if self.narrow else self.backend.wide)
-        )
-
-    def narrowed(self) -> Source:
-        twin = copy.copy(self)
-        twin.narrow = self.dtype == FLOAT32
-        return twin
+        return self.backend.wrap(self.read(lo, hi))
 
 
 class Mixed(Computed):
@@ -166,8 +146,8 @@ class Mixed(Computed):
         super().__init__(parent, len(mixing.rows))
         self.mixing = mixing
 
-    def compute(self, lo: int, hi: int, dtype: DType) -> Array:
-        return self.backend.mix(self.parent.block(lo, hi), self.mixing, dtype)
+    def read(self, lo: int, hi: int) -> Array:
+        return self.backend.mix(self.parent.block(lo, hi), self.mixing)
 
     def take(self, rows: Indices) -> Source:
         return Mixed(self.parent, self.mixing.take(rows))
@@ -180,9 +160,9 @@ class Shifted(Computed):
         super().__init__(parent, parent.n)
         self.offset, self.sign = offset, sign
 
-    def compute(self, lo: int, hi: int, dtype: DType) -> Array:
+    def read(self, lo: int, hi: int) -> Array:
         offset = self.sign * self.offset.read(lo, hi)[0]
-        return self.backend.dense(self.parent.block(lo, hi), dtype, offset)
+        return self.backend.dense(self.parent.block(lo, hi), self.backend.wide, offset)
 
     def take(self, rows: Indices) -> Source:
         return Shifted(self.parent.take(rows), self.offset, self.sign)
@@ -197,8 +177,8 @@ class Mapped(Computed):
         super().__init__(parent, n)
         self.function = function
 
-    def compute(self, lo: int, hi: int, dtype: DType) -> Array:
-        return arrays.cast(self.function(self.parent.read(lo, hi), lo, hi), dtype)
+    def read(self, lo: int, hi: int) -> Array:
+        return self.function(self.parent.read(lo, hi), lo, hi)
 
 
 class WindowMean(Computed):
@@ -209,12 +189,12 @@ class WindowMean(Computed):
         self.window = window
         self.tallies: dict[int, Floats] | None = {} if explain else None
 
-    def compute(self, lo: int, hi: int, dtype: DType) -> Array:
+    def read(self, lo: int, hi: int) -> Array:
         kept = None
         if self.tallies is not None:
             kept = self.tallies[lo] = np.zeros(self.parent.n)
         mean = self.backend.window_mean(self.parent.block(lo, hi), self.window, kept)
-        return arrays.cast(mean, dtype)[None]
+        return mean[None]
 
     def kept(self) -> Floats:
         """How often each row was in the window. Blocks already read are not read again."""

@@ -12,7 +12,9 @@ from phalanx.errors import PhalanxError
 EMBEDDED = Path(__file__).with_name("embedded")
 
 
-def load(source: Any = None) -> Data:
+def load(source: Any = None, test_source: Any = None) -> Data:
+    if isinstance(source, tuple):
+        return Data("image", Split(*source), Split(*test_source), tuple("0123456789"))
     folder = EMBEDDED if source is None else Path(source)
     parts = read_idx_folder(folder) if folder.is_dir() else {}
     if len(parts) < 2:

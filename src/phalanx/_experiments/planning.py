@@ -27,7 +27,7 @@ def make_plans(configs: Sequence[Config], byzantine_share: float = 0.0) -> list[
         for config in configs:
             key = _identity(config.data)
             if key not in loaded:
-                loaded[key] = load(config.data)
+                loaded[key] = load(config.data, config.test_data)
                 _announce(loaded[key])
             plan = Plan(config, loaded[key], byzantine_share)
             plans.append(plan)

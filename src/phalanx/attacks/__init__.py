@@ -18,14 +18,14 @@ from phalanx.rules._base import Step
 
 __all__ = [
     "ALIE",
+    "IPM",
+    "MPAF",
     "Attack",
     "Batch",
     "FangKrum",
     "FangTrim",
     "Gaussian",
-    "IPM",
     "LabelFlip",
-    "MPAF",
     "MeanReversal",
     "NoAttack",
     "Noise",

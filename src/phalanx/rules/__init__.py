@@ -9,6 +9,7 @@ from phalanx.rules._krum import Bulyan, Krum, MultiKrum
 from phalanx.rules._mixing import NNM, Bucketing
 
 __all__ = [
+    "NNM",
     "Bucketing",
     "Bulyan",
     "CenteredClipping",
@@ -19,7 +20,6 @@ __all__ = [
     "Mean",
     "Median",
     "MultiKrum",
-    "NNM",
     "Round",
     "Rule",
     "Selection",

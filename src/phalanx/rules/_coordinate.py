@@ -3,7 +3,6 @@
 import numpy as np
 
 from phalanx._backends import passes
-from phalanx._backends.arrays import FLOAT32
 from phalanx._backends.base import Window
 from phalanx._backends.sources import WindowMean
 from phalanx._stack import Stack
@@ -46,18 +45,8 @@ class Sum(Unconditional, Rule, name="sum"):
 
 def window_mean(stack: Stack, window: Window, round: Round) -> Stack:
     """Each coordinate's mean over a window of ranks, as a stack of one row."""
-    source = stack._source
-    if not window.nearest and _fits_float32(stack):
-        source = source.narrowed()  # Rounding keeps the order, so the same values are averaged.
-    row = WindowMean(source, window, round._explain)
+    row = WindowMean(stack._source, window, round._explain)
     return stack._derive(row, None, lambda _: row.kept())
-
-
-def _fits_float32(stack: Stack) -> bool:
-    while stack._parent is not None and "squares" not in (stack._known or {}):
-        stack = stack._parent[0]
-    known = (stack._known or {}).get("squares")
-    return stack._source.dtype == FLOAT32 and known is not None and known.max() < 1e60
 
 
 class _Windowed(Rule):

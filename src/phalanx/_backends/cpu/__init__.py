@@ -9,6 +9,8 @@ from phalanx._backends import arrays, threads
 from phalanx._backends.arrays import FLOAT32, FLOAT64, Array, DType, Floats, Indices
 from phalanx._backends.base import Backend, Mixing, Window
 from phalanx._backends.cpu import linear, ranks
+from phalanx._backends.cpu.simd import GROUP, LANES, TILE_COLUMNS, TILE_ROWS
+from phalanx._backends.networks import network
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -37,6 +39,10 @@ def _vector(value: Array) -> Floats:
     """One kind of array for every vector argument, so that each kernel compiles once."""
     vector = np.ascontiguousarray(value, FLOAT64)
     return vector if vector.flags.writeable else vector.copy()
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
 
 
 class CpuBackend(Backend):
@@ -90,15 +96,18 @@ class CpuBackend(Backend):
         linear.copy_rows(block.addresses, block.like, shift, out)
         return out
 
-    def mix(self, block: Rows, mixing: Mixing, dtype: DType) -> Array:
+    def mix(self, block: Rows, mixing: Mixing) -> Array:
         outputs, each = mixing.rows.shape
-        out = np.empty((outputs, block.width), dtype)
-        if outputs >= 4 and each > max(4, mixing.inputs // 4):
-            linear.mix_dense(block.addresses, block.like, mixing.matrix, mixing.divisors, out)
-        else:
+        if outputs < TILE_ROWS or each <= max(4, mixing.inputs // 4):
+            out = np.empty((outputs, block.width))
             parts = mixing.rows, mixing.weights, mixing.divisors
             linear.mix_sparse(block.addresses, block.like, *parts, out)
-        return out
+            return out
+        whole = np.arange(_round_up(outputs, TILE_ROWS)) % outputs
+        out = np.empty((len(whole), _round_up(block.width, TILE_COLUMNS * LANES) + LANES))
+        tiled = mixing.matrix[whole], mixing.divisors[whole]
+        linear.mix_dense(block.addresses, block.like, *tiled, block.width, out)
+        return out[:outputs, : block.width]
 
     def window_mean(self, block: Rows, window: Window, kept: Floats | None = None) -> Array:
         n, ordered = len(block.addresses), block
@@ -106,7 +115,7 @@ class CpuBackend(Backend):
             ordered = self.wrap(np.sort(self.dense(block, block.like.dtype), axis=0))
             comparators = np.empty((0, 2), np.int64)
         else:
-            comparators = ranks.network(n, *((0, n) if window.nearest else window[:2]))
+            comparators = network(n, *((0, n) if window.nearest else window[:2]), GROUP)
         out = np.empty(block.width)
         tally = _NOTHING if kept is None else kept
         ranks.window_mean(

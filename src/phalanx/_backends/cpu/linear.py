@@ -75,29 +75,29 @@ def add_pairs(
     sums = np.zeros(padded * padded)
     tiles = max(1, (padded - start) // TILE_ROWS * (padded + start) // TILE_COLUMNS // 2)
     lines = -(-columns * like.itemsize // 64)
+    burst = n * lines // tiles + 1
     for lo in range(0, width, columns):
         used = min(columns, width - lo)
         steps = -(-used // LANES)
-        for i in range(len(out)):
-            into = at(tile, i * stride)
-            middle = at(centre, lo)
-            if i == n:
-                for j in range(used):
-                    into[j] = -middle[j] * scale
+        middle, whole = at(centre, lo), used // LANES
+        for i in range(n):
+            x, into = pointer(rows[i] + lo * like.itemsize, like), at(tile, i * stride)
+            if gram:
+                simd.widen(x, into, whole, middle, scale)
             else:
-                x = pointer(rows[i] + lo * like.itemsize, like)
-                if gram:
-                    for j in range(used):
-                        into[j] = (x[j] - middle[j]) * scale
-                else:
-                    for j in range(used):
-                        into[j] = x[j]
+                simd.widen(x, into, whole)
+            for j in range(whole * LANES, steps * LANES):
+                into[j] = 0.0 if j >= used else (x[j] - middle[j]) * scale if gram else x[j]
+        if gram:
+            origin = at(tile, n * stride)
+            for j in range(used):
+                origin[j] = -middle[j] * scale
             for j in range(used, steps * LANES):
-                into[j] = 0.0
+                origin[j] = 0.0
         row, line = 0, 0
         for i in range(start - start % TILE_ROWS, padded, TILE_ROWS):
             for j in range(0, i + TILE_ROWS, TILE_COLUMNS):
-                for _ in range(n * lines // tiles + 1):  # Fetch the next columns meanwhile.
+                for _ in range(burst):  # Fetch the next columns meanwhile.
                     if row < n:
                         simd.prefetch(rows[row] + (lo + columns) * like.itemsize + 64 * line)
                         row, line = (row + 1, 0) if line + 1 == lines else (row, line + 1)
@@ -156,37 +156,25 @@ def mix_sparse(
 
 
 @kernel
-def mix_dense(rows: Indices, like: Any, matrix: Floats, divisors: Floats, out: Any) -> None:
-    """A matrix product in register tiles."""
-    (m, n), width, columns = matrix.shape, out.shape[1], TILE_COLUMNS * LANES
-    weights = np.zeros((-(-m // TILE_ROWS) * TILE_ROWS, n))
-    for i in range(m):
-        for k in range(n):
-            weights[i, k] = matrix[i, k]
-    tile, result = scratch(n * columns, matrix), scratch(TILE_ROWS * columns, matrix)
+def mix_dense(
+    rows: Indices, like: Any, weights: Floats, divisors: Floats, width: int, out: Any
+) -> None:
+    """A matrix product in register tiles. `weights`, `divisors` and `out` hold whole tiles."""
+    n, columns, stride = len(rows), TILE_COLUMNS * LANES, out.shape[1]
+    tile = scratch(n * columns, weights)
     for lo in range(0, width, columns):
-        used = min(columns, width - lo)
         for k in range(n):
             x, into = pointer(rows[k] + lo * like.itemsize, like), at(tile, k * columns)
             for ahead in range(0, columns * like.itemsize, 64):
-                simd.prefetch(rows[k] + (lo + 2 * columns) * like.itemsize + ahead)
-            if used == columns:
-                for j in range(columns):
-                    into[j] = x[j]
+                simd.prefetch(rows[k] + (lo + 4 * columns) * like.itemsize + ahead)
+            if lo + columns <= width:
+                simd.widen(x, into, TILE_COLUMNS)
             else:
-                for j in range(used):
+                for j in range(width - lo):
                     into[j] = x[j]
-        for first in range(0, m, TILE_ROWS):
-            simd.mix_tile(at(weights, first * n), at(tile, 0), n, at(result, 0))
-            for i in range(first, min(first + TILE_ROWS, m)):
-                total, row = at(result, (i - first) * columns), at(out, i * width + lo)
-                divisor = divisors[i]
-                if used == columns:
-                    for j in range(columns):
-                        row[j] = total[j] / divisor
-                else:
-                    for j in range(used):
-                        row[j] = total[j] / divisor
+        for i in range(0, len(weights), TILE_ROWS):
+            target = at(out, i * stride + lo)
+            simd.mix_tile(at(weights, i * n), at(tile, 0), n, at(divisors, i), target, stride)
 
 
 @kernel

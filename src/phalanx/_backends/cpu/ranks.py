@@ -1,6 +1,5 @@
 """Rank statistics: a sorting network run over a tile of columns, one vector a comparator."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -9,32 +8,10 @@ from phalanx._backends.arrays import Floats, Indices
 from phalanx._backends.cpu import simd
 from phalanx._backends.cpu.jit import kernel
 from phalanx._backends.cpu.linear import scratch
-from phalanx._backends.cpu.simd import SORT_BYTES, at, pointer
+from phalanx._backends.cpu.simd import GROUP, SORT_BYTES, at, pointer
 
 MAX_NETWORK = 4096
 """Above this many rows, columns are sorted one by one: the network's tile would leave the cache."""
-
-
-@functools.lru_cache(maxsize=64)
-def network(n: int, low: int, high: int) -> Indices:
-    """Batcher's merge exchange (Knuth, algorithm 5.2.2M), without the comparators that ranks low
-    to high - 1 do not depend on."""
-    layers, wires = [], np.arange(n)
-    top = p = 1 << max((n - 1).bit_length() - 1, 0)
-    while p:
-        q, r, gap = top, 0, p
-        while True:
-            first = wires[(wires < n - gap) & (wires & p == r)]
-            layers.append(np.stack([first, first + gap], axis=1))
-            if q == p:
-                break
-            q, r, gap = q // 2, p, q - p
-        p //= 2
-    needed = (wires >= low) & (wires < high)
-    for k in reversed(range(len(layers))):
-        layers[k] = layers[k][needed[layers[k]].any(axis=1)]
-        needed[layers[k]] = True
-    return np.concatenate(layers).astype(np.int64)
 
 
 @kernel
@@ -112,13 +89,24 @@ def window_mean(
     """See `Backend.window_mean`. `ordered` is what `comparators` sort: `rows`, or a sorted copy."""
     n, width, columns = len(rows), len(out), SORT_BYTES // like.itemsize
     explain, size = len(kept) > 0, nearest or high - low
-    tile, edges = scratch(n * columns, like), scratch(5 * columns, like)
+    wires = -(-n // GROUP) * GROUP
+    tile, edges = scratch(wires * columns, like), scratch(5 * columns, like)
     original, places = scratch(n * columns * explain, like), scratch(n * columns * explain, like)
-    work = np.zeros((3, columns))
+    work, beyond = np.zeros((3, columns)), scratch(columns, like)
+    sources = np.empty(wires, np.int64)
+    for j in range(columns):
+        beyond[j] = np.inf
     burst = len(comparators) // n + 1
     for lo in range(0, width, columns):
         used, skip = min(columns, width - lo), lo * like.itemsize
-        _fill(ordered, lo, used, tile)
+        for i in range(wires):
+            sources[i] = ordered[i] + skip if i < n else np.int64(beyond.ctypes.data)
+        if used < columns:  # A whole wire would reach past the end of the row.
+            _fill(ordered, lo, used, tile)
+            for i in range(n):
+                sources[i] = np.int64(tile.ctypes.data) + i * SORT_BYTES
+        for first in range(0, wires, GROUP):
+            simd.sort_group(at(sources, first), at(tile, first * columns))
         if explain:
             _fill(rows, lo, used, original)
         for i in range(n):
@@ -130,8 +118,9 @@ def window_mean(
         simd.mean_wires(at(tile, low * columns), high - low, at(work, 0))
         if nearest:
             _nearest(rows, like, lo, used, tile, nearest, work)
+        means, into = at(work, 0), at(out, lo)
         for j in range(used):
-            out[lo + j] = work[0, j]
+            into[j] = means[j]
         if explain:
             for j in range(columns):
                 start = np.int64(work[1, j]) if nearest else low

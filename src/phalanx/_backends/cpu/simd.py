@@ -12,6 +12,8 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
 
+from phalanx._backends.networks import network
+
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _AVX512 = "+avx512f" in _FEATURES
 LANES = 8 if _AVX512 else 4
@@ -19,6 +21,8 @@ LANES = 8 if _AVX512 else 4
 TILE_ROWS = 4
 TILE_COLUMNS = 4 if _AVX512 else 2
 """A register tile is TILE_ROWS × TILE_COLUMNS accumulators; it must leave registers to spare."""
+GROUP = 16 if _AVX512 else 8
+"""How many wires are sorted in registers before the network merges them."""
 SORT_BYTES = 256
 """The width of one wire of the sorting network."""
 
@@ -129,13 +133,42 @@ def copy_wire(builder: Any, source: Any, target: Any) -> None:
     builder.store(builder.load(source, align=1), target, align=1)
 
 
+def _ordered(builder: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    smaller = builder.select(builder.fcmp_ordered("<", a, b), a, b)
+    return smaller, builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _register(base: Any) -> Any:
+    """The part of a wire that one register holds."""
+    wire = _wire(base)
+    return ir.VectorType(wire.element, wire.count * 8 * LANES // SORT_BYTES)
+
+
 @_instruction(types.void)
 def compare_exchange(builder: Any, first: Any, second: Any) -> None:
     """Leave the smaller of two wires' values in `first` and the larger in `second`."""
     places = [_at(builder, base, _INT64(0), _wire(base)) for base in (first, second)]
-    a, b = (builder.load(place, align=1) for place in places)
-    builder.store(builder.select(builder.fcmp_ordered("<", a, b), a, b), places[0], align=1)
-    builder.store(builder.select(builder.fcmp_ordered(">", a, b), a, b), places[1], align=1)
+    values = _ordered(builder, *(builder.load(place, align=1) for place in places))
+    for value, place in zip(values, places, strict=True):
+        builder.store(value, place, align=1)
+
+
+@_instruction(types.void)
+def sort_group(builder: Any, addresses: Any, tile: Any) -> None:
+    """Load GROUP wires from their addresses, sort them in registers, and store them in `tile`."""
+    vector, columns = _register(tile), _wire(tile).count
+    bases = [builder.load(builder.gep(addresses, [_INT64(k)])) for k in range(GROUP)]
+    with cgutils.for_range(builder, _INT64(columns // vector.count)) as part:
+        offset = _index(builder, (part.index, vector.count))
+        values = [
+            builder.load(_at(builder, builder.inttoptr(base, tile.type), offset, vector), align=1)
+            for base in bases
+        ]
+        for a, b in network(GROUP, 0, GROUP, 1).tolist():
+            values[a], values[b] = _ordered(builder, values[a], values[b])
+        for k, value in enumerate(values):
+            place = _at(builder, tile, builder.add(offset, _INT64(k * columns)), vector)
+            builder.store(value, place, align=1)
 
 
 @_instruction(types.void)
@@ -162,8 +195,7 @@ def credit(builder: Any, tile: Any, n: Any, edges: Any, kept: Any) -> None:
     `tile` is unsorted. `edges` holds five wires: the window's least and greatest values, how many
     values are up to its end, how many are from its start on, and its size (0 in unused columns).
     """
-    wire = _wire(tile)
-    vector = ir.VectorType(wire.element, wire.count * 8 * LANES // SORT_BYTES)
+    wire, vector = _wire(tile), _register(tile)
     zero, one = vector(None), _splat(builder, wire.element(1.0), vector)
 
     def where(test: str, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
@@ -254,8 +286,20 @@ product_tile = _pair_tile(difference=False)
 
 
 @_instruction(types.void)
-def mix_tile(builder: Any, weights: Any, tile: Any, n: Any, out: Any) -> None:
-    """`out` = TILE_ROWS rows of `weights` (n long) times `tile` (n × TILE_COLUMNS vectors)."""
+def widen(builder: Any, source: Any, target: Any, steps: Any, *shift: Any) -> None:
+    """Copy `steps` vectors as float64. With (centre, scale), store (source - centre) × scale."""
+    with cgutils.for_range(builder, steps) as loop:
+        offset = _index(builder, (loop.index, LANES))
+        x = _load_wide(builder, source, offset)
+        x = _gap(builder, x, offset, *shift)[0] if shift else x
+        builder.store(x, _at(builder, target, offset, _WIDE), align=1)
+
+
+@_instruction(types.void)
+def mix_tile(
+    builder: Any, weights: Any, tile: Any, n: Any, divisors: Any, out: Any, stride: Any
+) -> None:
+    """`out` = TILE_ROWS rows of `weights` (n long) × `tile` (n × TILE_COLUMNS vectors) / divisors."""
     slots = [_accumulators(builder, TILE_COLUMNS) for _ in range(TILE_ROWS)]
     with cgutils.for_range(builder, n) as loop:
         first = (loop.index, TILE_COLUMNS * LANES)
@@ -267,5 +311,9 @@ def mix_tile(builder: Any, weights: Any, tile: Any, n: Any, out: Any) -> None:
             weight = builder.load(builder.gep(weights, [_index(builder, (n, i), (loop.index, 1))]))
             for value, slot in zip(values, row, strict=True):
                 _multiply_add(builder, _splat(builder, weight), value, slot)
-    for k, slot in enumerate(slot for row in slots for slot in row):
-        builder.store(builder.load(slot), _at(builder, out, _INT64(k * LANES), _WIDE), align=1)
+    for i, row in enumerate(slots):
+        divisor = _splat(builder, builder.load(builder.gep(divisors, [_INT64(i)])))
+        for j, slot in enumerate(row):
+            mean = builder.fdiv(builder.load(slot), divisor)
+            offset = _index(builder, (stride, i), (_INT64(j), LANES))
+            builder.store(mean, _at(builder, out, offset, _WIDE), align=1)

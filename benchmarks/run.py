@@ -1,0 +1,32 @@
+"""Time Phalanx beside its peers. `make benchmark` installs them and runs this.
+
+Name some parts to run only those: make benchmark PARTS="rules rounds"
+"""
+
+import importlib
+import importlib.metadata
+import os
+import platform
+import sys
+
+PARTS = {
+    "rules": "rules:main",
+    "shapes": "rules:other_shapes",
+    "small": "rules:small",
+    "rounds": "rounds:main",
+}
+
+
+def main(names: list[str]) -> None:
+    if wrong := set(names) - set(PARTS):
+        sys.exit(f"Unknown part {wrong.pop()!r}. Choose from: {', '.join(PARTS)}.")
+    packages = ("numpy", "torch", "numba", "byzfl", "byzpy", "flwr", "pyecsca")
+    print(f"{platform.machine()}, {os.cpu_count()} cores; ", end="")
+    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
+    for name in names or PARTS:
+        module, function = PARTS[name].split(":")
+        getattr(importlib.import_module(module), function)()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

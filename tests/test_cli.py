@@ -1,0 +1,97 @@
+import subprocess
+import sys
+
+import pytest
+
+from phalanx._training.simulation import Simulation
+
+QUICK = ["--model", "linear", "--rounds", 10]
+
+
+def test_run_prints_one_json_document(cli):
+    result = cli("run", *QUICK, "--json").json
+    assert result["accuracy"] == result["history"][-1]["accuracy"] > 0.3
+    assert (result["data"]["train"], result["data"]["test"], result["data"]["classes"]) == (
+        6000,
+        1000,
+        10,
+    )
+    assert result["seconds_per_round"] > 0
+    assert (result["config"]["rule"], result["config"]["byzantine"]) == ("mean", 0)
+
+
+def test_compare_prints_a_table_with_the_worst_case(cli):
+    arguments = [
+        "compare",
+        *QUICK,
+        "--rule",
+        "mean",
+        "--attack",
+        "ipm(9)",
+        "--attack",
+        "none",
+        "--seed",
+        0,
+        "--seed",
+        1,
+    ]
+    result = cli(*arguments, "--json").json
+    attacked, clean = result["cells"]
+    assert (result["computed"], len(clean["runs"])) == (4, 2)
+    assert clean["accuracy"] == pytest.approx(sum(clean["runs"]) / 2)
+    header, _, row = cli(*arguments).out.splitlines()[2:5]
+    assert header.split("  ")[1] == "no attack" and header.endswith("worst case")
+    assert row.endswith(f"{attacked['accuracy']:.3f}")
+
+
+def test_flags_override_the_file(cli, tmp_path):
+    (tmp_path / "a.toml").write_text(
+        'model = "linear"\nrounds = 3\nbatch-size = 8\nlr = 0.5\n', "utf-8-sig"
+    )
+    config = cli("run", tmp_path / "a.toml", "--lr", 0.2, "--json").json["config"]
+    assert (config["rounds"], config["batch_size"], config["lr"]) == (3, 8, 0.2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--rule", "mean", "--rule", "bulyan", "--byzantine", 5], "f ≤ 4"),
+        (["--attack", "none", "--attack", "ipm(epsilom=1)"], "Did you mean 'epsilon'"),
+        (["--model", "linear", "--model", "lenett"], "Did you mean 'lenet'"),
+        (["--clients", 20, "--clients", 7000], "more clients"),
+        (["--attack", "label_flip(1, 10)"], "classes are 0 to 9"),
+        (["--per-round", 21], "more than the 20 clients"),
+        (["--lr", "nan"], "finite"),
+        (["--rounds", 0], "greater than or equal to 1"),
+        (["--data", "nowhere"], "nowhere"),
+        (["missing.toml"], "missing.toml"),
+    ],
+)
+def test_everything_is_checked_before_training(cli, monkeypatch, arguments, message):
+    monkeypatch.setattr(Simulation, "step", lambda self: pytest.fail("training started"))
+    outcome = cli("compare", *arguments)
+    assert (outcome.status, outcome.out) == (2, "")
+    assert message in outcome.err and "Traceback" not in outcome.err
+
+
+def test_a_rule_that_gets_no_budget_is_warned_of(cli):
+    assert "f = 0" in cli("run", *QUICK, "--rule", "krum").err
+
+
+def test_list_shows_parameters_and_requirements(cli):
+    assert "bulyan  [n ≥ 4f + 3" in cli("list").out
+    stages = {entry["name"]: entry for entry in cli("list", "--json").json["stages"]}
+    assert stages["bucketing"]["parameters"] == {"size": 2}
+
+
+def test_help_shows_examples_and_loads_nothing_heavy():
+    code = (
+        "import sys, atexit, phalanx._cli as cli;"
+        "heavy = {'torch', 'numba', 'pandas', 'matplotlib', 'dask', 'flwr'};"
+        "atexit.register(lambda: print('loaded', heavy & set(sys.modules)));"
+        "cli.main(['compare', '--help'])"
+    )
+    out = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout
+    assert "Examples:" in out and "loaded set()" in out
