@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install benchmark
+.PHONY: demo test lint install benchmark agreement
 
 demo: install
 	@$(BIN)/phalanx compare
@@ -26,6 +26,9 @@ install: .venv/installed
 # A forced OpenBLAS kernel would slow them, so it is unset.
 benchmark: .venv-peers/installed
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE .venv-peers/bin/python benchmarks/run.py $(PARTS)
+
+agreement: .venv-peers/installed
+	.venv-peers/bin/pytest -q --noconftest benchmarks/test_agreement.py
 
 .venv-peers/installed: pyproject.toml
 	test -x .venv-peers/bin/python || $(PYTHON) -m venv .venv-peers

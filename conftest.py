@@ -63,3 +63,9 @@ def cli(capsys):
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(np=np, phalanx=phalanx)
+
+
+@pytest.fixture(params=["numba"])
+def backend(request, monkeypatch):
+    monkeypatch.setenv("PHALANX_CPU_BACKEND", request.param)
+    return request.param

@@ -9,6 +9,7 @@ import pytest
 import phalanx
 from phalanx import aggregate
 
+SEARCHES = ("mda", "smea")  # Their oracles try every subset.
 each_rule = pytest.mark.parametrize("spec", oracles.RULES)
 
 
@@ -21,7 +22,8 @@ def legal(spec, n, f):
 
 
 def largest_f(spec, n):
-    return next(f for f in range(n // 2, -1, -1) if legal(spec, n, f))
+    most = min(n // 2, 2 if n < 20 else 1) if spec in SEARCHES else n // 2
+    return next(f for f in range(most, -1, -1) if legal(spec, n, f))
 
 
 def agree(spec, x, f):
@@ -62,7 +64,7 @@ def test_smallest_legal_n(spec):
 
 @each_rule
 def test_a_thousand_rows(spec):
-    f = next(f for f in (240, 1) if legal(spec, 1000, f)) if spec != "smea" else 0
+    f = {"mda": 0, "smea": 0, "caf": 20}.get(spec, 240)
     agree(spec, np.random.default_rng(2).normal(size=(1000, 3)).astype(np.float32), f)
 
 
@@ -89,7 +91,19 @@ def test_rows_that_share_a_large_offset(spec, dtype, offset):
 
 
 @pytest.mark.parametrize(
-    "spec", ["median", "trimmed_mean", "krum", "multi_krum", "bulyan", "nnm+trimmed_mean"]
+    "spec",
+    [
+        "median",
+        "trimmed_mean",
+        "krum",
+        "multi_krum",
+        "bulyan",
+        "nnm+trimmed_mean",
+        "meamed",
+        "phocas",
+        "cge",
+        "mda",
+    ],
 )
 def test_ties_go_to_the_lowest_index(spec):
     rng = np.random.default_rng(5)

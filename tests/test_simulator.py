@@ -78,3 +78,36 @@ def test_the_mean_falls_and_the_median_stands_on_fashion_mnist(fashion):
     assert accuracy() >= 0.77
     assert accuracy(attack="mean_reversal") < 0.2
     assert accuracy(attack="mean_reversal", rule="median") >= 0.68
+
+
+@pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
+@pytest.mark.parametrize("kind", ["rules", "stages"])
+def test_every_rule_and_stage_trains(kind):
+    for entry in phalanx.components(kind)[kind]:
+        rule = entry["name"] + ("+mean" if kind == "stages" else "")
+        rate = {"sign_vote": 0.002, "sum": 0.1}.get(rule)
+        run = phalanx.run(**QUICK, byzantine=1, attack="nonfinite", rule=rule, server_lr=rate)
+        assert run.accuracy > 0.3, rule
+        assert run.detection["recall"] == 1, rule
+
+
+def test_detection_and_the_root_set():
+    run = phalanx.run(**QUICK, byzantine=2, attack="sign_flip", rule="fltrust")
+    assert run.labels.sum() == 5900
+    assert run.influence["shares"].shape == (10, 10)
+    assert run.detection["flagged"] == run.attackers
+    assert (run.detection["precision"], run.detection["false_positive_rate"]) == (1, 0)
+
+
+def test_training_restarts_once_fldetector_has_flagged():
+    setting = {
+        **QUICK,
+        "byzantine": 2,
+        "attack": "noise",
+        "rule": "fldetector(start=6)+mean",
+        "eval_every": 1,
+    }
+    run = phalanx.run(**setting, restart=True)
+    assert run.detection["fldetector"]["flagged"] == run.attackers
+    assert run.history[5]["loss"] == pytest.approx(np.log(10), abs=0.1)
+    assert run.history[-1]["loss"] < phalanx.run(**setting).history[-1]["loss"]

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
     from phalanx._experiments.results import Comparison, Run
     from phalanx._experiments.run import run
     from phalanx._layout import Layout
+    from phalanx._plugins import load_plugin
     from phalanx._stack import Stack
+    from phalanx._state import load_state, save_state
     from phalanx.attacks._poison import Poisoning, poison
     from phalanx.rules import chain
 
@@ -27,6 +29,9 @@ _HOMES = {
     "aggregate": "_aggregate",
     "Layout": "_layout",
     "Stack": "_stack",
+    "load_state": "_state",
+    "save_state": "_state",
+    "load_plugin": "_plugins",
     "Poisoning": "attacks._poison",
     "poison": "attacks._poison",
     "partition": "_data.partitions",
@@ -52,11 +57,14 @@ __all__ = [
     "chain",
     "compare",
     "components",
+    "load_plugin",
+    "load_state",
     "models",
     "partition",
     "poison",
     "rules",
     "run",
+    "save_state",
 ]
 
 

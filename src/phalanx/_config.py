@@ -79,7 +79,12 @@ class Config(Schema):
     )
     server_momentum: float = _setting(0.0, "β in v ← βv + aggregate, with server SGD.", ge=0, lt=1)
     weighted: bool = _setting(False, "Weight the mean by each client's number of rows.")
-    # SERVER
+    root_size: int = _setting(
+        100, "Rows held out for the server, where the rule needs a reference update.", ge=1
+    )
+    restart: bool = _setting(
+        False, "Start the model anew once fldetector has flagged clients, as its paper does."
+    )
 
     seed: int = _setting(
         0, "Decides the partition, the attackers, the first weights and every batch.", ge=0

@@ -25,7 +25,7 @@ def load_entry_points() -> None:
             warn(f"The installed plugin {entry.name!r} did not load: {error!r}.")
 
 
-def load_file(path: str | os.PathLike[str]) -> None:
+def load_plugin(path: str | os.PathLike[str]) -> None:
     """Run a Python file, so that the components it defines can be named."""
     try:
         source = Path(path).read_bytes()

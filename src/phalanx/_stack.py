@@ -120,7 +120,10 @@ class Stack:
 
     def norms(self) -> Floats:
         """Each row's Euclidean norm."""
-        return np.sqrt(self._squares())
+        squares = self._squares()
+        if np.isinf(squares).any():
+            return np.sqrt(passes.squares(self._source, None, _SHRINK)) / _SHRINK
+        return np.sqrt(squares)
 
     def distances(self, point: Array) -> Floats:
         """Each row's Euclidean distance to a vector."""

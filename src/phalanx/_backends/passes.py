@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from phalanx._backends import arrays
-from phalanx._backends.arrays import Array, DType, Floats
+from phalanx._backends.arrays import Array, DType, Floats, Indices
 from phalanx._backends.base import Window
 from phalanx._backends.sources import Source, Span
 from phalanx.errors import PhalanxError
@@ -140,3 +140,28 @@ def column_ranges(source: Source) -> tuple[Array, Array]:
 
     backend.map(fill, source.spans())
     return least, most
+
+
+def columns(source: Source, chosen: Indices) -> Array:
+    """Some columns, whose positions are sorted, as an array."""
+    backend = source.backend
+    out = backend.empty((source.n, len(chosen)), backend.wide)
+
+    def fill(span: Span) -> None:
+        first, end = np.searchsorted(chosen, span)
+        if first < end:
+            out[:, first:end] = source.read(*span)[:, chosen[first:end] - span[0]]
+
+    backend.map(fill, source.spans())
+    return out
+
+
+def tally(
+    source: Source, count: Callable[[Array, int, int], Array], shape: tuple[int, ...]
+) -> Floats:
+    """The sum of `count(values, lo, hi)` over the blocks."""
+
+    def add(lo: int, hi: int, total: Floats) -> None:
+        total += arrays.to_host(count(source.read(lo, hi), lo, hi))
+
+    return fold(source, shape, add)

@@ -75,7 +75,7 @@ def list_components(
 
     with results_only():
         for path in plugin or ():
-            _plugins.load_file(path)
+            _plugins.load_plugin(path)
         found = _catalogue.components(kind)
     print_json(found) if json else printing.components(found)
 

@@ -31,7 +31,14 @@ def make_plans(configs: Sequence[Config], byzantine_share: float = 0.0) -> list[
                 _announce(loaded[key])
             plan = Plan(config, loaded[key], byzantine_share)
             plans.append(plan)
-            if (trial := (key, str(plan.scheme), plan.clients)) not in tried:
+            if (
+                trial := (
+                    key,
+                    str(plan.scheme),
+                    plan.clients,
+                    plan.defence._needs_reference and config.root_size,
+                )
+            ) not in tried:
                 tried.add(trial)
                 plan.divide()
             if (fit := (key, _identity(config.model), str(plan.device))) not in tried:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from phalanx._experiments.results import Run
-from phalanx._training.evaluation import detection
+from phalanx._training.evaluation import detection, verdict
 from phalanx._training.plan import Plan
 from phalanx._training.simulation import Simulation
 from phalanx._training.threads import single_threaded_libraries
@@ -44,6 +44,12 @@ def _summary(simulation: Simulation, seconds: float, keep_model: bool) -> Run:
         attacked = [bool(plan.campaign.active(k)) for k in range(len(progress.shares))]
         if plan.byzantine and not plan.campaign.idle and any(attacked):
             detected = detection(*(part[attacked] for part in influence.values()), plan.attackers)
+    if progress.flagged:
+        notes.append(
+            f"fldetector flagged clients {progress.flagged} in round {progress.flagged_in}."
+        )
+    if detected and any(stage.name == "fldetector" for stage in plan.defence.stages):
+        detected["fldetector"] = verdict(np.arange(plan.clients), progress.flagged, plan.attackers)
     classes = len(plan.data.classes)
     return Run(
         accuracy=progress.history[-1]["accuracy"],

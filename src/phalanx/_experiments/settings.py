@@ -33,7 +33,7 @@ class Request:
         given = {key: value for key, value in given.items() if value is not None}
         plugins = given.pop("plugin", [])
         for path in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
-            _plugins.load_file(path)
+            _plugins.load_plugin(path)
         settings = ({} if file is None else _read_toml(Path(file))) | given
         blocks = settings.pop("grid", [])
         blocks = [blocks] if isinstance(blocks, Mapping) else blocks

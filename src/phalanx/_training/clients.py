@@ -1,5 +1,6 @@
 """Local training: a cohort of clients turns the global model into a stack of updates."""
 
+import copy
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -89,6 +90,13 @@ class Clients:
         self.updates = network.flat.new_empty(0, len(network.flat))
         self.counters: dict[str, Tensor] = {}
         self.forget()
+
+    def lone(self) -> "Clients":
+        """One more client, with buffers and momentum of its own."""
+        twin = copy.copy(self)
+        twin.config, twin.updates = self.config.but(clients=1), self.updates.new_empty(0)
+        twin.forget()
+        return twin
 
     def forget(self) -> None:
         """Start every client's momentum anew."""

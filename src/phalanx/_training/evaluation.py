@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -50,7 +50,12 @@ def detection(cohorts: Indices, shares: NDArray[Any], attackers: Indices) -> dic
     turns = np.bincount(cohorts.ravel())
     seen = np.flatnonzero(turns)
     relative = np.bincount(cohorts.ravel(), shares.ravel() * cohorts.shape[1])[seen] / turns[seen]
-    flagged, guilty = relative < THRESHOLD, np.isin(seen, attackers)
+    return verdict(seen, seen[relative < THRESHOLD], attackers) | {"threshold": THRESHOLD}
+
+
+def verdict(seen: Indices, accused: ArrayLike, attackers: Indices) -> dict[str, Any]:
+    """A ratio with nothing to count is 0."""
+    flagged, guilty = np.isin(seen, accused), np.isin(seen, attackers)
 
     def share(of: NDArray[np.bool_], among: NDArray[np.bool_]) -> float:
         return float(of[among].mean()) if among.any() else 0.0
@@ -61,6 +66,5 @@ def detection(cohorts: Indices, shares: NDArray[Any], attackers: Indices) -> dic
         "false_positive_rate": share(flagged, ~guilty),
         "false_negative_rate": share(~flagged, guilty),
         "accuracy": float((flagged == guilty).mean()),
-        "threshold": THRESHOLD,
         "flagged": seen[flagged].tolist(),
     }

@@ -17,7 +17,8 @@ class Lessons:
     def __init__(self, plan: Plan, feed: Feed, tasks: list[Task]) -> None:
         self.plan, self.feed, self.config = plan, feed, plan.config
         self.samplers = [Sampler(t.parts, plan.config.seed, k) for k, t in enumerate(tasks)]
-        self.ranks = np.full(plan.clients, -1)
+        self.roots = [Sampler([t.root], plan.config.seed, "root", k) for k, t in enumerate(tasks)]
+        self.ranks = np.full(plan.clients + 1, -1)  # The last is the server.
         self.ranks[plan.attackers] = np.arange(len(plan.attackers))
 
     def assign(self, clients: Indices, index: int, last_change: Tensor | None) -> Assignment:
@@ -28,8 +29,21 @@ class Lessons:
         def batch(part: slice, step: int) -> Minibatch:
             return self.batch(clients[part], rows[part, step], index, step)
 
-        rate = config.lr * self.plan.schedule.factor(within, config.rounds)
-        return Assignment(clients=clients, rate=rate, rows=rows, batch=batch)
+        return Assignment(clients=clients, rate=self.rate(within), rows=rows, batch=batch)
+
+    def assign_server(self, index: int) -> Assignment:
+        """The server trains on its root set as a client would."""
+        task, within = divmod(index, self.config.rounds)
+        only, server = np.zeros(1, np.int64), np.array([self.plan.clients])
+        rows = self.rows(self.roots[task], only, within, self.config.batch_size)
+
+        def batch(part: slice, step: int) -> Minibatch:
+            return self.batch(server, rows[:, step], index, step)
+
+        return Assignment(clients=only, rate=self.rate(within), rows=rows, batch=batch)
+
+    def rate(self, within: int) -> float:
+        return self.config.lr * self.plan.schedule.factor(within, self.config.rounds)
 
     def rows(self, sampler: Sampler, clients: Indices, within: int, size: int) -> Indices:
         if self.config.local_epochs:

@@ -27,6 +27,8 @@ class Task:
     """Each client's training rows."""
     test: Indices
     classes: Indices
+    root: Indices
+    """The rows withheld for the server's reference update."""
 
 
 class Plan:
@@ -64,7 +66,8 @@ class Plan:
         )
         self._check(self.byzantine, expected)
         order = _seeds.stream(config.seed, "attackers").permutation(self.clients)
-        self.attackers: Indices = np.sort(order[: self.byzantine])
+        trusted = getattr(self.defence.rule, "trusted", None)  # Honest by the rule's premise.
+        self.attackers: Indices = np.sort(order[order != trusted][: self.byzantine])
 
     @property
     def rounds(self) -> int:
@@ -80,8 +83,22 @@ class Plan:
     def divide(self) -> list[Task]:
         """Deal the training rows to the clients."""
         data = self.data
-        parts = partition(data.train.y, self.scheme, clients=self.clients, seed=self.config.seed)
-        return [Task(parts, np.arange(len(data.test)), np.arange(len(data.classes)))]
+        every = np.arange(len(data.train)), np.arange(len(data.test))
+        return [self._task(0, *every)]
+
+    def _task(self, number: int, rows: Indices, test: Indices) -> Task:
+        config, labels = self.config, self.data.train.y
+        held = config.root_size if self.defence._needs_reference else 0
+        if held and held + self.clients > len(rows):
+            raise PhalanxError(
+                f"{self.defence} holds out root_size={held} of {len(rows):,} rows, which leaves "
+                f"too few for {self.clients} clients. Lower root_size."
+            )
+        root = _seeds.stream(config.seed, "root", number).choice(rows, held, replace=False)
+        classes, rows = np.unique(labels[rows]), np.setdiff1d(rows, root)
+        seed = _seeds.derive(config.seed, number) if number else config.seed
+        parts = partition(labels[rows], self.scheme, clients=self.clients, seed=seed)
+        return Task([rows[part] for part in parts], test, classes, root)
 
     def settings(self) -> dict[str, Any]:
         """The configuration as plain values, which `run` accepts again unless objects were given."""
@@ -101,6 +118,19 @@ class Plan:
             )
         if not self.campaign.idle and not byzantine:
             warn(f"No client is Byzantine, so {self.campaign} has no effect. Set byzantine.")
+        detects = any(stage.name == "fldetector" for stage in self.defence.stages)
+        if detects and self.cohort < self.clients:
+            raise PhalanxError("fldetector needs every client in every round: leave per_round out.")
+        trusted = getattr(self.defence.rule, "trusted", None)
+        if trusted is not None and (
+            trusted not in range(self.clients) or self.cohort < self.clients
+        ):
+            raise PhalanxError(
+                f"{self.defence.rule} needs its client, one of 0 to {self.clients - 1}, in every "
+                "round. Leave trusted out to use the server's own update."
+            )
+        if self.defence.rule.name == "sign_vote" and (config.server_lr or 1.0) >= 1:
+            warn("sign_vote moves every weight by 1 a round. Set a server_lr such as 0.001.")
         if config.weighted and not self.defence._takes_weights:
             warn(f"{self.defence} ignores weights: they reach only a final mean.")
 

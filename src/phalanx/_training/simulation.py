@@ -37,6 +37,8 @@ class Progress:
     seconds: list[float] = field(default_factory=list)
     cohorts: list[Indices] = field(default_factory=list)
     shares: list[Any] = field(default_factory=list)
+    flagged: list[int] = field(default_factory=list)
+    flagged_in: int = 0
     defence: dict[str, Any] | None = None
     attack: dict[str, Any] | None = None
     last_change: Tensor | None = None
@@ -53,6 +55,7 @@ class Simulation:
         self.feed = Feed(plan.data, plan.device)
         self.network = new_network(plan)
         self.clients, note = new_clients(plan, self.network, self.feed)
+        self.root = self.clients.lone()
         self.notes = [note] if note else []
         self.server = Server(self.network, plan.config)
         self.lessons = Lessons(plan, self.feed, self.tasks)
@@ -97,6 +100,9 @@ class Simulation:
             weights = dict(zip(ids, sizes[cohort].tolist(), strict=True))
         stack, found = self._attack(clean, cohort, base, weights)
         stack, bad = sound_rows(stack)
+        reference = None
+        if plan.defence._needs_reference:
+            reference = self._source(self.root.train(self.lessons.assign_server(progress.index)))
         shares = np.zeros(len(cohort), np.float32)
         try:
             if len(bad) == len(cohort):
@@ -110,6 +116,7 @@ class Simulation:
                 seed=self.config.seed,
                 weights=weights,
                 base=base,
+                reference=reference,
                 explain=self.config.explain,
             )
         except TooFewUpdatesError:
@@ -123,6 +130,7 @@ class Simulation:
             progress.last_change = self.server.apply(aggregate)
             for name, values in self.clients.counters.items():
                 self.network.counters[name].copy_(values.long().median(dim=0).values)
+            self._note_flagged(outcome.measurements.get("fldetector/flagged"))
         if self.config.explain:
             progress.cohorts.append(cohort)
             progress.shares.append(shares)
@@ -131,6 +139,19 @@ class Simulation:
             k: v for k, v in scalars.items() if isinstance(v, int | float) and abs(v) < np.inf
         }
         return {"rejected": len(bad), **numbers}
+
+    def _note_flagged(self, flagged: list[int] | None) -> None:
+        if not flagged or self.progress.flagged:
+            return
+        self.progress.flagged, self.progress.flagged_in = flagged, self.progress.index + 1
+        if self.config.restart:
+            self.network.flat.copy_(new_network(self.plan).flat)
+            self._forget()
+
+    def _forget(self) -> None:
+        self.clients.forget()
+        self.root.forget()
+        self.server.moments.clear()
 
     def _attack(
         self, clean: Stack, cohort: Indices, base: Source, weights: Any

@@ -106,6 +106,7 @@ class Link(Component):
     requirement: ClassVar[str] = "n > 2f"
     """`accepts`, in words."""
     _streams: ClassVar[bool] = False
+    _remembers_vectors: ClassVar[bool] = False
 
     def accepts(self, n: int, f: int) -> bool:
         """Whether this can run on n rows with a budget of f."""
@@ -182,7 +183,7 @@ class Stage(Link):
         source = checked_vector(self, row, step.value, round._size)
         return Step(row._derive(source, None, lambda s: s), step.state, step.measurements)
 
-    def _forward(self, round: Round, stack: Stack) -> Round:
+    def _forward(self, round: Round) -> Round:
         """The round as the next link sees it."""
         return round
 
@@ -211,11 +212,11 @@ def checked_vector(link: Link, stack: Stack, value: Any, size: int) -> Dense:
     return Dense(vector[None], stack._backend)
 
 
-def reference_of(link: Link, round: Round) -> Source:
+def reference_of(link: Link, round: Round, otherwise: str = "") -> Source:
     if round._reference is None:
         raise PhalanxError(
             f"{link.name} needs the server's own trusted update: pass reference=... to aggregate, "
-            "or --reference FILE to the command."
+            f"or --reference FILE to the command{otherwise}."
         )
     return round._reference
 
@@ -237,3 +238,8 @@ def middle(values: Floats) -> float:
     """The median, without NumPy's overhead on a short array."""
     ordered = np.sort(values)
     return float(ordered[(len(values) - 1) // 2] / 2 + ordered[len(values) // 2] / 2)
+
+
+def client_keys(stack: Stack) -> list[str]:
+    """Each row's client id as a key of the state."""
+    return [repr(key.item() if isinstance(key, np.generic) else key) for key in stack.ids or ()]

@@ -120,7 +120,7 @@ class Chain:
                 stack,
                 _as_stack(stage, stack, record(name, stage.step(stack, states.get(name), round))),
             )
-            round = stage._forward(round, stack)
+            round = stage._forward(round)
             if len(stack) != stage.outputs(len(before)):
                 round = replace(
                     round, f=Chain(self.stages[k + 1 :], self.rule)._fitted(len(stack), round.f)
@@ -164,6 +164,11 @@ def chain(*links: Any) -> Chain:
             raise PhalanxError(
                 f"{link.name} needs one row for each client, with stable ids, so it cannot come "
                 f"after {merging[0].name}."
+            )
+        if link._remembers_vectors and any(stage.name == "hadamard" for stage in stages):
+            raise PhalanxError(
+                f"{link.name} remembers vectors across rounds, so it cannot come after hadamard, "
+                "whose rotation is new each round."
             )
         if isinstance(link, Stage):
             stages.append(link)
@@ -255,9 +260,9 @@ def _resemblance(stack: Stack, vector: Array) -> Floats:
     """Shares of a vector of unknown making: each coordinate credits the rows nearest to it."""
     source, xp = stack._source, stack._backend.xp
 
-    def add(lo: int, hi: int, total: Floats) -> None:
-        gaps = abs(source.read(lo, hi) - vector[lo:hi])
+    def credit(values: Array, lo: int, hi: int) -> Array:
+        gaps = abs(values - vector[lo:hi])
         nearest = arrays.cast(gaps == xp.amin(gaps, 0), source.backend.wide)
-        total += arrays.to_host((nearest / nearest.sum(0).clip(min=1)).sum(1))
+        return (nearest / nearest.sum(0).clip(min=1)).sum(1)
 
-    return passes.fold(source, (len(stack),), add)
+    return passes.tally(source, credit, (len(stack),))

@@ -95,3 +95,29 @@ class TrimmedMean(_Windowed, name="trimmed_mean"):
 
     def kappa(self, n: int, f: int) -> float:
         return 6 * odds(n, f) * (1 + odds(n, f))
+
+
+class MeaMed(_Windowed, name="meamed"):
+    """In each coordinate, average the n - f values nearest the median (Xie et al., 2018).
+
+    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "meamed", f=1).value
+    array([2.])
+    """
+
+    promise = "bounded shift"
+
+    def _window(self, n: int, f: int) -> Window:
+        return passes.median_window(n)._replace(nearest=n - f)
+
+
+class Phocas(_Windowed, name="phocas"):
+    """In each coordinate, average the n - f values nearest the trimmed mean (Xie et al., 2018).
+
+    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "phocas", f=1).value
+    array([2.])
+    """
+
+    promise = "bounded shift"
+
+    def _window(self, n: int, f: int) -> Window:
+        return Window(f, n - f, nearest=n - f)

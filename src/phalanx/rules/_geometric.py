@@ -104,6 +104,7 @@ class CenteredClipping(Rule, name="centered_clipping"):
     steps: PositiveInt = 1
     needs_f = False
     promise = "bounded shift"
+    _remembers_vectors = True
 
     def _memory(self, n: int, d: int) -> int:
         return 3 * 8 * d

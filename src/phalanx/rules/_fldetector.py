@@ -1,0 +1,118 @@
+"""FLDetector: clients whose updates cannot be predicted from their last ones are left out."""
+
+import numpy as np
+from pydantic import PositiveInt
+
+from phalanx._backends import arrays
+from phalanx._backends.arrays import Array, Floats
+from phalanx._backends.base import Backend
+from phalanx._stack import Stack
+from phalanx.rules._base import Round, Stage, State, Step, client_keys
+
+_REFERENCES = 20
+
+
+class FLDetector(Stage, name="fldetector"):
+    """Predict each update from the client's last one and an L-BFGS Hessian over `window` rounds,
+    and score clients by their mean error (Zhang, Cao, Jia and Gong, 2022).
+
+    From round `start`, once the gap statistic finds more than one cluster of scores, the higher of
+    two is left out for good, provided that it is a minority; testing then ends, as in the paper.
+    The next link keeps f, or as much of it as the remaining rows allow. Every client should take
+    part in every round. Measures `scores`, and the ids `flagged`.
+
+    >>> phalanx.aggregate(np.ones((3, 1)), "fldetector+median").measurements["fldetector/flagged"]
+    []
+    """
+
+    window: PositiveInt = 10
+    start: PositiveInt = 50
+    needs_f = False
+    needs_ids = True
+    _remembers_vectors = True
+
+    def _memory(self, n: int, d: int) -> int:
+        return 8 * d * (4 * n + 4 * self.window)
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        keys, state, measurements = client_keys(stack), dict(state or {}), {}
+        if "flagged" not in state:
+            with np.errstate(over="ignore", invalid="ignore"):
+                scores = measurements["scores"] = self._score(stack, keys, state, round)
+            if round.index + 1 >= self.start and (high := _suspects(scores, round.rng())).any():
+                state = {"flagged": {key: 1 for key, bad in zip(keys, high, strict=True) if bad}}
+        flagged = np.array([key in state.get("flagged", ()) for key in keys])
+        flagged &= not flagged.all()
+        ids = [key for key, bad in zip(stack.ids or (), flagged, strict=True) if bad]
+        return Step(stack.take(~flagged), state, {**measurements, "flagged": ids})
+
+    def _score(self, stack: Stack, keys: list[str], state: State, round: Round) -> Floats:
+        """Each client's mean error, 0 until it has one. Brings `state`, a copy, up to date."""
+        backend, rows, model = stack._backend, stack.values(), round.base
+        last, errors = state.get("updates", {}), dict(state.get("errors", {}))
+        if model is not None and "model" in state:
+            state["move"] = model - backend.asarray(state["model"])
+        elif "result" in state:  # Without the models, the last result is taken as their difference.
+            state["move"] = state["result"]
+        known = [i for i, key in enumerate(keys) if key in last]
+        if known and state.get("moves"):
+            changes = backend.xp.stack([rows[i] - backend.asarray(last[keys[i]]) for i in known])
+            gaps = np.nan_to_num(Stack(changes).distances(_curved(state, backend)), posinf=1e300)
+            for i, error in zip(known, gaps / (gaps.sum() or 1.0), strict=True):
+                errors[keys[i]] = np.append(errors.get(keys[i], []), error)[-self.window :]
+        state.update(updates=dict(zip(keys, rows, strict=True)), errors=errors)
+        if model is not None:
+            state["model"] = model
+        return np.array([errors[key].mean() if key in errors else 0.0 for key in keys])
+
+    def finish(self, result: Array, state: State | None, round: Round) -> Step:
+        state = dict(state or {})
+        if "flagged" in state:
+            return Step(result, state)
+        if "move" in state:
+            turn = result - arrays.place(state["result"], arrays.device_of(result))
+            state["moves"] = [*state.get("moves", ()), state["move"]][-self.window :]
+            state["turns"] = [*state.get("turns", ()), turn][-self.window :]
+        return Step(result, state | {"result": result})
+
+
+def _curved(state: State, backend: Backend) -> Array:
+    """The Hessian times the model's last move, by the compact form of L-BFGS; 0 if that overflows."""
+    s, y = (backend.xp.stack([backend.asarray(v) for v in state[k]]) for k in ("moves", "turns"))
+    move = backend.asarray(state["move"])
+    ss, sy, sv, yv = (
+        arrays.to_host(p).astype(float) for p in (s @ s.T, s @ y.T, s @ move, y @ move)
+    )
+    rho, lower = float(sy[-1, -1] / (ss[-1, -1] or np.inf)), np.tril(sy, -1)
+    system = np.block([[rho * ss, lower], [lower.T, -np.diag(sy.diagonal())]])
+    target = np.concatenate([rho * sv, yv])
+    if np.isfinite(system).all() and np.isfinite(target).all():
+        p = backend.asarray(np.linalg.lstsq(system, target)[0])
+        product = rho * (move - p[: len(s)] @ s) - p[len(s) :] @ y
+        if arrays.all_finite(product):
+            return product
+    return 0 * move
+
+
+def _two_means(values: Floats) -> tuple[Floats, float]:
+    """The exact k-means errors for k = 1 and 2, and the least value in the higher cluster."""
+    x = np.sort(values) - values.mean()
+    lower = np.arange(1, len(x))
+    explained = np.cumsum(x)[:-1] ** 2 * len(x) / (lower * (len(x) - lower))
+    errors = np.maximum([x @ x, x @ x - explained.max()], 1e-12)
+    return errors, np.sort(values)[explained.argmax() + 1]
+
+
+def _suspects(scores: Floats, rng: np.random.Generator) -> np.typing.NDArray[np.bool_]:
+    """The higher of two clusters, if the gap statistic (Tibshirani et al., 2001) rejects one."""
+    n, nobody = len(scores), np.zeros(len(scores), bool)
+    if n < 3 or np.ptp(scores) < 1e-12:
+        return nobody
+    scaled = (scores - scores.min()) / np.ptp(scores)
+    # The smallest k with G(k) ≥ G(k + 1) - s(k + 1) exceeds 1 just when k = 1 fails that test.
+    errors, boundary = _two_means(scaled)
+    uniform = np.log([_two_means(rng.random(n))[0] for _ in range(_REFERENCES)])
+    gaps = uniform.mean(axis=0) - np.log(errors)
+    slack = uniform[:, 1].std() * np.sqrt(1 + 1 / _REFERENCES)
+    high = scaled >= boundary
+    return high if gaps[0] < gaps[1] - slack and 2 * high.sum() < n else nobody

@@ -1,0 +1,128 @@
+"""Rules that average the n - f updates that fit together best."""
+
+import itertools
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from phalanx._backends.arrays import Floats
+from phalanx._stack import Stack
+from phalanx.errors import PhalanxError, TooFewUpdatesError
+from phalanx.rules._base import Round, Rule, Selection, State, Step, reference_of
+
+_MAX_SUBSETS = 10**6
+
+
+class CGE(Rule, name="cge"):
+    """Average the n - f updates of smallest norm (Gupta, Liu and Vaidya, 2021).
+
+    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "cge", f=1).value
+    array([2.])
+    """
+
+    promise = "bounded shift"
+    _streams = True
+
+    def select(self, stack: Stack, f: int) -> Selection:
+        return Selection.lowest(stack.norms(), keep=len(stack) - f)
+
+
+class MoNNA(Rule, name="monna"):
+    """Average the n - f updates nearest a trusted one (Farhadkhani et al., 2023): that of the
+    client whose id is `trusted`, itself included, or else the server's reference update.
+
+    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "monna(trusted=0)", f=1).value
+    array([2.])
+    """
+
+    trusted: int | str | None = None
+    promise = "bounded shift"
+    _streams = True
+
+    @property
+    def needs_ids(self) -> bool:  # type: ignore[override]
+        return self.trusted is not None
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.trusted is None
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        ids = list(stack.ids or ())
+        if self.trusted is None:
+            anchor = reference_of(self, round, ", or name a client, as in monna(trusted=0)")
+        elif self.trusted in ids:
+            anchor = stack.take([ids.index(self.trusted)])._source
+        else:
+            raise TooFewUpdatesError(
+                f"monna's trusted client {self.trusted!r} is not among the accepted updates, whose "
+                f"ids run from {ids[0]!r} to {ids[-1]!r}."
+            )
+        return Step(Selection.lowest(stack.distances(anchor), keep=len(stack) - round.f))
+
+
+class _Search(Rule):
+    """Tries every subset of n - f rows; ties go to the first in lexical order."""
+
+    promise = "bounded shift"
+    _streams = True
+    _power: ClassVar[int]
+    _max_work: ClassVar[int]
+
+    def _costs(self, distances: Floats) -> Floats:
+        """From each subset's matrix of squared distances."""
+        raise NotImplementedError
+
+    def _refuse_size(self, n: int, f: int) -> None:
+        subsets = math.comb(n, min(f, 20))  # With 20 it is past the limit already.
+        if f and (subsets > _MAX_SUBSETS or subsets * (n - f) ** self._power > self._max_work):
+            raise PhalanxError(
+                f"{self.name} would search C({n}, {f}) subsets. Its limits are {_MAX_SUBSETS:,} "
+                f"subsets, and {self._max_work:.0e} for their number times (n - f)^{self._power}. "
+                "Use caf or multi_krum, or a smaller n or f."
+            )
+
+    def select(self, stack: Stack, f: int) -> Selection:
+        n = len(stack)
+        best, least = np.arange(n - f), math.inf
+        if f:
+            distances, subsets = stack.squared_distances(), itertools.combinations(range(n), n - f)
+            while some := list(itertools.islice(subsets, 1 + 2**20 // (n - f) ** 2)):
+                rows = np.array(some)
+                costs = self._costs(distances[rows[:, :, None], rows[:, None, :]])
+                if costs.min() < least:
+                    best, least = rows[costs.argmin()], costs.min()
+        return Selection.mean(np.isin(np.arange(n), best))
+
+
+class MDA(_Search, name="mda"):
+    """Minimum-diameter averaging: the mean of the n - f updates whose greatest distance is least
+    (El Mhamdi et al., 2020). It refuses when C(n, f) passes 10⁶, or C(n, f)(n - f)² passes 10⁹.
+
+    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "mda", f=1).value
+    array([2.])
+    """
+
+    _power, _max_work = 2, 10**9
+
+    def _costs(self, distances: Floats) -> Floats:
+        return np.asarray(distances.max(axis=(1, 2)))
+
+
+class SMEA(_Search, name="smea"):
+    """The mean of the n - f updates whose covariance has the smallest top eigenvalue (Allouah et
+    al., 2023). It refuses when C(n, f) passes 10⁶, or C(n, f)(n - f)³ passes 2 × 10⁹.
+
+    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "smea", f=1).value
+    array([2.])
+    """
+
+    _power, _max_work = 3, 2 * 10**9
+
+    def _costs(self, distances: Floats) -> Floats:
+        # Centring a matrix of squared distances on both sides gives -2 times the Gram matrix.
+        distances = np.minimum(distances, 1e300)
+        centred = distances - distances.mean(axis=1, keepdims=True)
+        centred -= centred.mean(axis=2, keepdims=True)
+        return np.asarray(np.linalg.eigvalsh(-centred)[:, -1], np.float64)
