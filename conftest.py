@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 
 import phalanx
-from phalanx import _component
+from phalanx import _component, _plugins
 from phalanx._cli import main
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("PHALANX_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 @pytest.fixture(scope="session")
@@ -33,6 +38,7 @@ def fashion():
 def _forget_plugins():
     """What one test registers must not reach the next."""
     yield
+    _plugins.SOURCES.clear()
     for family in _component._REGISTRY.values():
         for name in [name for name, cls in family.items() if not _component.is_builtin(cls)]:
             del family[name]

@@ -12,9 +12,11 @@ if TYPE_CHECKING:
     from phalanx._aggregate import Aggregation, aggregate
     from phalanx._catalogue import components
     from phalanx._data.partitions import partition
+    from phalanx._experiments.audit import audit
     from phalanx._experiments.compare import compare
-    from phalanx._experiments.results import Comparison, Run
+    from phalanx._experiments.results import Audit, Comparison, Run
     from phalanx._experiments.run import run
+    from phalanx._experiments.store import load_results
     from phalanx._layout import Layout
     from phalanx._plugins import load_plugin
     from phalanx._stack import Stack
@@ -39,11 +41,15 @@ _HOMES = {
     "compare": "_experiments.compare",
     "Run": "_experiments.results",
     "run": "_experiments.run",
+    "Audit": "_experiments.results",
+    "audit": "_experiments.audit",
+    "load_results": "_experiments.store",
     "components": "_catalogue",
     "chain": "rules",
 }
 __all__ = [
     "Aggregation",
+    "Audit",
     "Comparison",
     "Layout",
     "PhalanxError",
@@ -54,10 +60,12 @@ __all__ = [
     "TooFewUpdatesError",
     "aggregate",
     "attacks",
+    "audit",
     "chain",
     "compare",
     "components",
     "load_plugin",
+    "load_results",
     "load_state",
     "models",
     "partition",

@@ -6,6 +6,9 @@ from typing import Any
 from phalanx import _spec
 from phalanx._component import Component, registered
 from phalanx._data.partitions import Scheme
+from phalanx._data.tasks import Sequencing
+from phalanx._training.initialisation import Initialisation
+from phalanx._training.methods import Method
 from phalanx._training.schedules import Schedule
 from phalanx.attacks import Attack
 from phalanx.errors import unknown
@@ -18,7 +21,10 @@ KINDS: dict[str, type[Component]] = {
     "attacks": Attack,
     "partitions": Scheme,
     "models": Model,
+    "initialisations": Initialisation,
     "schedules": Schedule,
+    "tasks": Sequencing,
+    "continual": Method,
 }
 
 

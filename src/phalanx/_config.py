@@ -18,17 +18,55 @@ class Config(Schema):
 
     data: Any = _setting(
         None,
-        "A file, a folder, or mnist, fashion-mnist, cifar10 or cifar100. Default: 6,000 embedded Fashion-MNIST images.",
+        "A file, a folder, or mnist, fashion-mnist, cifar10 or cifar100. Default: 6,000 embedded "
+        "Fashion-MNIST images.",
         "PATH",
     )
     test_data: Any = _setting(
         None, "The test set. Default: the data's own, or else a seeded, stratified split.", "PATH"
     )
-    # DATA
+    test_fraction: float = _setting(0.2, "The share of the rows in that split.", gt=0, lt=1)
+    validation: Any = _setting(
+        None, "A validation set: a file, or a share of the training rows.", "PATH|FRACTION"
+    )
+    label_column: str | int | None = _setting(
+        None, "A table's label: a name, or a position from 0. Default: the last.", "COLUMN"
+    )
+    text_columns: str | int | None = _setting(
+        None, "The columns to join as text. Default: those that read like it.", "A,B"
+    )
+    ignore_columns: str | int | None = _setting(None, "Columns to leave out.", "A,B")
+    header: bool | None = _setting(None, "Whether a table names its columns. Default: detected.")
+    encoding: str | None = _setting(None, "A table's encoding. Default: detected.", "NAME")
+    tokens: Literal["auto", "char", "word"] = _setting(
+        "auto", "What text is cut into; auto suits the script.", "auto|char|word"
+    )
+    length: int = _setting(32, "Tokens that a text is cut or padded to.", ge=1)
+    vocabulary: Any = _setting(None, "The vocabulary.json of an earlier run.", "PATH")
+    vocabulary_size: int = _setting(10_000, "The most tokens to keep.", ge=1)
+    min_frequency: int = _setting(1, "How often a token must occur to be kept.", ge=1)
+    image_size: int | None = _setting(
+        None, "The side that a folder's images are resized to. Default: the commonest size.", ge=1
+    )
+    pad: int = _setting(0, "Black pixels to add on every side of an image.", ge=0, le=256)
+    normalize: bool = _setting(False, "Standardise each channel or feature by the training set.")
+    augment: Literal["none", "crop", "flip", "crop+flip"] = _setting(
+        "none", "Shift or mirror training images at random.", "none|crop|flip|crop+flip"
+    )
+    tasks: Any = _setting(
+        None, "A sequence of tasks: classes(per_task=2), or a file for each task.", "SPEC|PATH"
+    )
+    test_tasks: Any = _setting(None, "A test file for each of those tasks.", "PATH")
+    continual: Any = _setting(
+        "finetune", "How earlier tasks are kept from being forgotten.", "SPEC"
+    )
+    surrogate: Any = _setting(
+        None, "Unlabelled data for cfed. Default: a tenth of the training rows.", "PATH"
+    )
 
     clients: int | None = _setting(
         None,
-        "How many clients there are. Default: 20, or one for each user under the partition natural.",
+        "How many clients there are. Default: 20, or one a user under the partition natural.",
         ge=1,
     )
     per_round: int | float | None = _setting(
@@ -42,7 +80,8 @@ class Config(Schema):
     )
     f: int | None = _setting(
         None,
-        "How many attackers the rule should withstand. Default: byzantine, scaled to the cohort and rounded up.",
+        "How many attackers the rule should withstand. Default: byzantine, scaled to the cohort "
+        "and rounded up.",
         ge=0,
     )
     partition: Any = _setting("iid", "How the data is divided among clients.", "SPEC")
@@ -51,6 +90,7 @@ class Config(Schema):
     rounds: int = _setting(200, "How many rounds to train, for each task.", ge=1)
 
     model: Any = _setting(None, "The model. Default: mlp, or textcnn for text.", "SPEC")
+    init: Any = _setting("default", "How the first weights are drawn, such as xavier.", "SPEC")
     local_steps: int | None = _setting(
         None, "Steps that a client takes in a round. Default: 1.", ge=1
     )

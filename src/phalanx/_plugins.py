@@ -14,6 +14,8 @@ from phalanx.errors import PhalanxError, warn
 
 ENTRY_POINT_GROUP = "phalanx.plugins"
 MODULE_PREFIX = "phalanx_plugin_"
+SOURCES: dict[str, tuple[str, bytes]] = {}
+"""The path and the text of each plugin that has run, by the name of its module."""
 
 
 @functools.cache
@@ -31,6 +33,10 @@ def load_plugin(path: str | os.PathLike[str]) -> None:
         source = Path(path).read_bytes()
     except OSError as error:
         raise PhalanxError(f"Cannot read the plugin {path}: {error.strerror}.") from None
+    run_source(str(path), source)
+
+
+def run_source(path: str, source: bytes) -> None:
     name = MODULE_PREFIX + hashlib.sha256(source).hexdigest()[:16]
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(Path(path).resolve())
@@ -45,3 +51,5 @@ def load_plugin(path: str | os.PathLike[str]) -> None:
         raise PhalanxError(
             f"The plugin {path}{where} did not load: {type(error).__name__}: {error}"
         ) from error
+    SOURCES.pop(name, None)
+    SOURCES[name] = path, source

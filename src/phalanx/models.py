@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from pydantic import PositiveInt
-from torch import nn
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
 
 from phalanx._component import Component
 from phalanx.errors import PhalanxError
 
-__all__ = ["CNN", "MLP", "Inputs", "LeNet", "Linear", "Model"]
+__all__ = ["CNN", "MLP", "Inputs", "LeNet", "Linear", "Model", "ResNet18", "TextCNN"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,84 @@ class LeNet(Model, name="lenet"):
 
     def build(self, inputs: Inputs) -> nn.Module:
         return _convolutional(inputs, 5, (20, 50), 500)
+
+
+class TextCNN(Model, name="textcnn"):
+    """An embedding, `filters` convolutions of each width in `kernels`, the maximum over time,
+    dropout, and a dense layer (Kim, 2014, with the sizes of Ma et al., 2022)."""
+
+    embedding: PositiveInt = 300
+    filters: PositiveInt = 256
+    kernels: tuple[PositiveInt, ...] = Field(default=(2, 3, 4), min_length=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    dense: PositiveInt = 100
+
+    _reads = ("text",)
+
+    def build(self, inputs: Inputs) -> nn.Module:
+        if max(self.kernels) > inputs.shape[0]:
+            raise PhalanxError(f"{self} needs a length of at least {max(self.kernels)}.")
+        return _TextNetwork(self, inputs)
+
+
+class _TextNetwork(nn.Module):
+    def __init__(self, sizes: TextCNN, inputs: Inputs) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(inputs.tokens, sizes.embedding, padding_idx=0)
+        self.convolutions = nn.ModuleList(
+            nn.Conv1d(sizes.embedding, sizes.filters, width) for width in sizes.kernels
+        )
+        self.dropout = nn.Dropout(sizes.dropout)
+        features = sizes.filters * len(sizes.kernels)
+        self.head = nn.Sequential(*_dense(features, (sizes.dense,), inputs.classes))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens).transpose(1, 2)
+        peaks = torch.cat([layer(x).max(dim=2).values for layer in self.convolutions], dim=1)
+        logits: Tensor = self.head(self.dropout(peaks.relu()))
+        return logits
+
+
+class ResNet18(Model, name="resnet18"):
+    """ResNet-18 in its CIFAR form, with weights from N(0, 2 / fan-in) (He et al., 2016). `norm` is
+    "group", with `groups` groups, or "batch", whose statistics suffer when clients differ."""
+
+    norm: Literal["group", "batch"] = "group"
+    groups: Literal[1, 2, 4, 8, 16, 32, 64] = 2
+
+    _reads = ("image",)
+
+    def _convolution(self, before: int, after: int, kernel: int, stride: int) -> nn.Module:
+        layer = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+        nn.init.kaiming_normal_(layer.weight)
+        norm = nn.BatchNorm2d(after) if self.norm == "batch" else nn.GroupNorm(self.groups, after)
+        return nn.Sequential(layer, norm)
+
+    def build(self, inputs: Inputs) -> nn.Module:
+        make, before = self._convolution, 64
+        layers = [make(inputs.shape[0], before, 3, 1), nn.ReLU()]
+        for after in (64, 64, 128, 128, 256, 256, 512, 512):
+            stride = after // before
+            path = nn.Sequential(
+                make(before, after, 3, stride), nn.ReLU(), make(after, after, 3, 1)
+            )
+            layers.append(
+                _Residual(path, make(before, after, 1, 2) if stride > 1 else nn.Identity())
+            )
+            before = after
+        head = nn.Linear(before, inputs.classes)
+        nn.init.kaiming_normal_(head.weight)
+        nn.init.zeros_(head.bias)
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+
+
+class _Residual(nn.Module):
+    def __init__(self, path: nn.Module, shortcut: nn.Module) -> None:
+        super().__init__()
+        self.path, self.shortcut = path, shortcut
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.path(x) + self.shortcut(x))
 
 
 def _dense(size: int, hidden: tuple[int, ...], classes: int) -> list[nn.Module]:

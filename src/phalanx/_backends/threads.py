@@ -3,9 +3,10 @@
 numba's own parallel layers kill forked children or abort on concurrent calls; this does neither.
 """
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -29,11 +30,23 @@ if hasattr(os, "register_at_fork"):
 
 def count() -> int:
     """PHALANX_NUM_THREADS, or else the cores that this process may use."""
+    if limit := getattr(_local, "limit", 0):
+        return limit
     if text := os.environ.get("PHALANX_NUM_THREADS"):
         if not text.isdecimal() or int(text) < 1:
             raise PhalanxError(f"PHALANX_NUM_THREADS must be a positive number, not {text!r}.")
         return int(text)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def limited(threads: int) -> Iterator[None]:
+    """Work that this thread starts uses so many threads."""
+    _local.limit = threads
+    try:
+        yield
+    finally:
+        _local.limit = 0
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:

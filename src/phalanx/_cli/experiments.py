@@ -1,5 +1,8 @@
 """The commands that train, and `list`."""
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,10 +23,40 @@ from phalanx._console import print_json
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Save the results here.")]
 
 
-def _request(file: Path | None, json: bool, **settings: Any) -> Any:
-    from phalanx._experiments.settings import Request
+Workers = Annotated[
+    int | None, typer.Option(metavar="N", help="Spread the runs over a local Dask cluster.")
+]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Spread the runs over your own Dask cluster.")
+]
 
-    return Request.read(file, given(settings) | {"json": json or None})
+
+@contextlib.contextmanager
+def _working(file: Path | None, json: bool, **settings: Any) -> Iterator[Any]:
+    """Yields the request. Ctrl-C says how to go on."""
+    out = settings["out"]
+    try:
+        with results_only():
+            from phalanx._experiments.settings import Request
+
+            request = Request.read(file, given(settings) | {"json": json or None})
+            out = request.out
+            yield request
+    except KeyboardInterrupt:
+        advice = f"Finished runs are in {out}: run the same command again to go on."
+        advice = advice if out else "With --out DIR, the same command would resume from here."
+        print(f"\nInterrupted. {advice}", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
+def _finish(result: Any) -> None:
+    """Status 1 says that the table lacks runs, or that the folder does."""
+    if result.unsaved:
+        print(f"Error: {result.unsaved} finished runs could not be saved.", file=sys.stderr)
+    if result.failed:
+        print(f"Error: {len(result.failed)} runs failed.", file=sys.stderr)
+    if result.failed or result.unsaved:
+        raise typer.Exit(1)
 
 
 @with_settings()
@@ -32,20 +65,66 @@ def compare(
     out: Out = None,
     json: Json = False,
     plugin: Plugins = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
     **settings: Any,
 ) -> None:
     """Print the table of attacks against defences.
 
     Repeat a flag to make it an axis of the grid. Without --rule or --attack, a few are chosen.
+    With --out, only missing runs are computed, and report.html is written.
     """
-    from phalanx._experiments.compare import compare_request
+    settings |= {"out": out, "plugin": plugin, "workers": workers, "scheduler": scheduler}
+    with _working(file, json, **settings) as request:
+        from phalanx._experiments.compare import compare_request
 
-    with results_only():
-        request = _request(file, json, out=out, plugin=plugin, **settings)
         result = compare_request(request)
     print_json(result.to_dict()) if request.json else printing.comparison(result)
-    if result.failed:
-        raise typer.Exit(1)
+    _finish(result)
+
+
+@with_settings()
+def audit(
+    file: SettingsFile = None,
+    budget: Annotated[
+        int | None, typer.Option(metavar="N", help="The most runs. Default: one for each attack.")
+    ] = None,
+    out: Out = None,
+    json: Json = False,
+    plugin: Plugins = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    **settings: Any,
+) -> None:
+    """Try hard to break the defence that --rule names.
+
+    Checks its contract, searches for the input that moves it furthest, and trains it under fixed
+    and adaptive attacks. --attack adds attacks to try first.
+    """
+    settings |= {"out": out, "plugin": plugin, "workers": workers, "scheduler": scheduler}
+    with _working(file, json, budget=budget, **settings) as request:
+        from phalanx._data.downloads import cache
+        from phalanx._experiments.audit import audit_request
+
+        result = audit_request(request, fallback=cache() / "audits")
+    print_json(result.to_dict()) if request.json else printing.audit(result)
+    if result.comparison.unsaved:
+        _finish(result.comparison)
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="What --out named.")],
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every run in the folder, not just the last study's.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Write a finished or partial comparison's report again."""
+    from phalanx._experiments.report import rewrite
+
+    result, path = rewrite(folder, everything)
+    print_json(result.to_dict()) if json else printing.comparison(result)
+    print(f"Report: {path}", file=sys.stderr)
 
 
 @with_settings()
@@ -57,10 +136,9 @@ def run(
     **settings: Any,
 ) -> None:
     """Train one model under one attack and one defence."""
-    from phalanx._experiments.run import run_request
+    with _working(file, json, out=out, plugin=plugin, **settings) as request:
+        from phalanx._experiments.run import run_request
 
-    with results_only():
-        request = _request(file, json, out=out, plugin=plugin, **settings)
         result = run_request(request)
     print_json(result.to_dict()) if request.json else printing.run(result)
 
@@ -94,4 +172,11 @@ def register(app: typer.Typer) -> None:
             "run --data mnist --partition 'dirichlet(alpha=0.5)' --model lenet --json",
         )
     )(run)
+    app.command(
+        epilog=examples(
+            "audit --rule nnm+trimmed_mean --model linear --rounds 100",
+            "audit --plugin my_rules.py --rule mine --budget 8 --out audit",
+        )
+    )(audit)
+    app.command(epilog=examples("report results"))(report)
     app.command("list", epilog=examples("list", "list attacks --json"))(list_components)

@@ -3,12 +3,14 @@
 import textwrap
 from typing import TYPE_CHECKING, Any
 
-from phalanx._experiments.tables import aligned
+from phalanx._config import Config
+from phalanx._experiments.tables import aligned, attack_label, entry, tables
 
 if TYPE_CHECKING:
-    from phalanx._experiments.results import Comparison, Run
+    from phalanx._experiments.results import Audit, Comparison, Run
 
 _HEADLINE = ("model", "clients", "byzantine", "f", "partition", "rounds")
+_TRAINING = (*_HEADLINE, "rule", "attack", "optimizer", "lr", "batch_size", "init", "seed")
 
 
 def _wrapped(text: str, indent: str = "") -> str:
@@ -25,13 +27,43 @@ def comparison(result: "Comparison") -> None:
         print(f"\n{result}")
     for note in dict.fromkeys(n for each in result.runs for n in each.notes if "diverged" not in n):
         print(note)
+    if result.reused:
+        print(f"Computed {result.computed} runs, and reused {result.reused}.")
+
+
+def audit(result: "Audit") -> None:
+    from phalanx._experiments.results import CAVEAT
+
+    print(f"Audit of {result.rule}\n")
+    cells = sorted(result.comparison.cells, key=lambda cell: cell["accuracy"])
+    rows = [[attack_label(cell["attack"]), entry(cell)] for cell in cells]
+    print("\n".join(aligned([["attack", "accuracy"], *rows])))
+    for table in tables(cells):
+        print("\n".join([*table.footnotes, ""]))
+    for name, passed in result.checks.items():
+        verdict = "passed" if passed else f"FAILED. {result.faults[name]}"
+        print(_wrapped(f"{name.replace('_', ' ').capitalize()}: {verdict}"))
+    bound = result.kappa_bound
+    proven = "no bound is proven" if bound is None else f"the proven bound is {bound:.4g}"
+    print(f"κ reached {result.kappa:.4g}; {proven}.")
+    if result.worst_input_file:
+        print(f"The input that reaches it: {result.worst_input_file}")
+    if result.untried:
+        print(f"The budget left {len(result.untried)} attacks untried.")
+    print(f"\nClean accuracy: {_figure(result.clean_accuracy)}")
+    print(
+        f'Worst accuracy: {_figure(result.worst_accuracy)}, under --attack "{result.worst_attack}"'
+    )
+    print(CAVEAT)
 
 
 def run(result: "Run") -> None:
-    settings = ", ".join(f"{k}={v}" for k, v in result.config.items() if v is not None)
+    defaults = {key: field.default for key, field in Config.model_fields.items()}
+    shown = {k: v for k, v in result.config.items() if v != defaults[k] or k in _TRAINING}
+    settings = ", ".join(f"{key}={value}" for key, value in shown.items())
     print(_wrapped(f"Settings: {settings}"), end="\n\n")
     names = ("round", "accuracy", "loss", "validation_accuracy", "backdoor_success")
-    columns = [name for name in names if name in result.history[0]]
+    columns = [name for name in names if any(name in record for record in result.history)]
     rows = [[_figure(record.get(name)) for name in columns] for record in result.history]
     print("\n".join(aligned([columns, *rows])), end="\n\n")
     config, parameters = result.config, result.parameters
@@ -43,8 +75,16 @@ def run(result: "Run") -> None:
             f"Detection: precision {found['precision']:.2f}, recall {found['recall']:.2f}, "
             f"false-positive rate {found['false_positive_rate']:.2f}"
         )
+    if tasks := result.continual:
+        header = ["after task", *(f"on {k + 1}" for k in range(len(tasks["matrix"])))]
+        rows = [[str(k), *map(_figure, row)] for k, row in enumerate(tasks["matrix"], 1)]
+        print("\n".join(["", *aligned([header, *rows]), ""]))
+        for name in ("average_accuracy", "forgetting", "backward_transfer"):
+            print(f"{name.replace('_', ' ').capitalize()}: {tasks[name]:.4f}")
     for note in result.notes:
         print(note)
+    if result.backdoor_success is not None:
+        print(f"Backdoor success: {result.backdoor_success:.4f}")
     print(f"Accuracy: {result.accuracy:.4f}")
 
 
@@ -55,10 +95,10 @@ def _figure(value: Any) -> str:
 def components(found: dict[str, list[dict[str, Any]]]) -> None:
     for kind, entries in found.items():
         print(kind.capitalize())
-        for entry in entries:
-            facts = [entry.get("requirement"), "needs f" if entry.get("needs_f") else None]
-            facts += [f"{key}: {entry[key]}" for key in ("promise", "sees") if key in entry]
+        for item in entries:
+            facts = [item.get("requirement"), "needs f" if item.get("needs_f") else None]
+            facts += [f"{key}: {item[key]}" for key in ("promise", "sees") if key in item]
             listed = "; ".join(filter(None, facts))
-            print(f"  {entry['spec']}" + (f"  [{listed}]" if listed else ""))
-            print(_wrapped(entry["description"].split("\n")[0], " " * 6))
+            print(f"  {item['spec']}" + (f"  [{listed}]" if listed else ""))
+            print(_wrapped(item["description"].split("\n")[0], " " * 6))
         print()

@@ -15,7 +15,7 @@ Kind = Literal["image", "table", "text"]
 
 @dataclass(frozen=True)
 class Split:
-    """`x` holds images (N × C × H × W, uint8 or float32), table rows (float32) or tokens (int64)."""
+    """`x` holds images (N × C × H × W, uint8 or float32), table rows, or tokens (int64)."""
 
     x: NDArray[Any]
     y: Indices
@@ -52,7 +52,8 @@ class Data:
     @cached_property
     def digest(self) -> str:
         """The same for the same numbers, wherever they were read from."""
-        digest = hashlib.sha256(repr((self.kind, len(self.classes), self.tokens)).encode())
+        numeric = self.encoding.get("numeric")
+        digest = hashlib.sha256(repr((self.kind, self.classes, self.tokens, numeric)).encode())
         parts: list[Any] = [self.surrogate]
         for split in filter(None, (self.train, self.test, self.validation)):
             parts += [split.x, split.y, split.users, split.tasks]

@@ -2,7 +2,9 @@
 
 import contextlib
 import gzip
+import lzma
 import os
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ from typing import IO
 
 from phalanx.errors import PhalanxError
 
+GZIP = b"\x1f\x8b\x08"
 _RATIO, _GRACE, _PIECE = 200, 64 << 20, 1 << 24
 
 
@@ -24,19 +27,23 @@ def size_limit() -> int:
 
 
 def allowance(path: Path) -> int:
+    return allowance_for(path.stat().st_size)
+
+
+def allowance_for(packed: int) -> int:
     """How far a file may inflate. Real data does not pack 200 to 1; a decompression bomb does."""
     limit = size_limit()
     if "PHALANX_MAX_DATA_GB" in os.environ:
         return limit
-    return min(limit, max(_GRACE, _RATIO * path.stat().st_size))
+    return min(limit, max(_GRACE, _RATIO * packed))
 
 
 def check_size(path: Path, size: int, limit: int | None = None) -> None:
     limit = allowance(path) if limit is None else limit
     if size > limit:
         raise PhalanxError(
-            f"{path} unpacks to more than its limit of {limit / 2**20:,.0f} MB (4 GB, and 200 times "
-            "its packed size). If it is sound, set PHALANX_MAX_DATA_GB to allow more."
+            f"{path} unpacks to more than its limit of {limit / 2**20:,.0f} MB (4 GB, and 200 "
+            "times its packed size). If it is sound, set PHALANX_MAX_DATA_GB to allow more."
         )
 
 
@@ -45,7 +52,14 @@ def reading(path: object) -> Iterator[None]:
     """Turn the ways in which a file can fail to open or unpack into an error that names it."""
     try:
         yield
-    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
+    except (
+        EOFError,
+        zlib.error,
+        gzip.BadGzipFile,
+        zipfile.BadZipFile,
+        tarfile.TarError,
+        lzma.LZMAError,
+    ) as error:
         raise PhalanxError(f"{path} is cut short or damaged: {error}.") from None
     except OSError as error:
         raise PhalanxError(f"Cannot read {path}: {error.strerror or error}.") from None
@@ -64,6 +78,6 @@ def read_bytes(path: Path) -> bytes:
     """A file's content, unpacked if it is gzipped."""
     with reading(path), path.open("rb") as file:
         check_size(path, path.stat().st_size)
-        packed = file.read(3) == b"\x1f\x8b\x08"
+        packed = file.read(3) == GZIP
         file.seek(0)
         return read_stream(gzip.GzipFile(fileobj=file), path) if packed else file.read()

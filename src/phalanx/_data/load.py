@@ -1,25 +1,211 @@
-"""From what `--data` names to a `Data`."""
+"""From a configuration to its `Data`: read, split, encode."""
 
-from pathlib import Path
+import os
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from phalanx._data.dataset import Data, Split
-from phalanx._data.idx import read_idx_folder
+from phalanx import _seeds
+from phalanx._component import resolve
+from phalanx._config import Config
+from phalanx._data import labels, readers
+from phalanx._data.dataset import Data, Kind, Split
+from phalanx._data.partitions import Scheme
+from phalanx._data.raw import Options, Parts, Raw
+from phalanx._data.tasks import task_sources
 from phalanx.errors import PhalanxError
 
-EMBEDDED = Path(__file__).with_name("embedded")
+_READING = [
+    "data",
+    "test_data",
+    "tasks",
+    "test_tasks",
+    "validation",
+    "surrogate",
+    "label_column",
+    "header",
+    "encoding",
+    "image_size",
+]
+_ENCODING = [
+    "test_fraction",
+    "text_columns",
+    "ignore_columns",
+    "tokens",
+    "length",
+    "vocabulary",
+    "vocabulary_size",
+    "min_frequency",
+    "pad",
+]
+SETTINGS = (*_READING, *_ENCODING)
+"""The settings whose whole effect is on the data, but for tasks that are cut by class."""
 
 
-def load(source: Any = None, test_source: Any = None) -> Data:
-    if isinstance(source, tuple):
-        return Data("image", Split(*source), Split(*test_source), tuple("0123456789"))
-    folder = EMBEDDED if source is None else Path(source)
-    parts = read_idx_folder(folder) if folder.is_dir() else {}
-    if len(parts) < 2:
-        raise PhalanxError(f"{folder} is not a folder of training and test IDX files.")
-    train, test = (
-        Split(x[:, None], y.astype(np.int64)) for x, y in (parts["train"], parts["test"])
+def identity(value: Any) -> Any:
+    if isinstance(value, list | tuple) and len(value) < 100:
+        return tuple(map(identity, value))
+    return value if isinstance(value, str | int | float | os.PathLike | None) else id(value)
+
+
+class Loader:
+    """Reads each file once, however many configurations use it."""
+
+    def __init__(self) -> None:
+        self._read: dict[Any, tuple[list[Parts], list[str]]] = {}
+        self._encoded: dict[Any, Data] = {}
+
+    def load(self, config: Config) -> Data:
+        column = getattr(resolve(Scheme, config.partition), "column", None)
+        key = (column, *(identity(getattr(config, name)) for name in _READING))
+        if key not in self._read:
+            self._read[key] = _read(config, column)
+        tasks, notes = self._read[key]
+        drawn = _fraction(config) or any("test" not in parts for parts in tasks)
+        key = (key, drawn and config.seed + 1, *(identity(getattr(config, n)) for n in _ENCODING))
+        if key not in self._encoded:
+            notes = list(notes)
+            tasks = [_split(parts, k, config, notes) for k, parts in enumerate(tasks)]
+            self._encoded[key] = _encode(tasks, config, notes)
+        return self._encoded[key]
+
+
+def _fraction(config: Config) -> float | None:
+    if not isinstance(config.validation, int | float):
+        return None
+    if not 0 < config.validation < 1:
+        raise PhalanxError(f"validation={config.validation} is not a file or a share under 1.")
+    return config.validation
+
+
+def _read(config: Config, user_column: str | int | None) -> tuple[list[Parts], list[str]]:
+    sources, tests = task_sources(config.tasks), task_sources(config.test_tasks)
+    if sources is None and config.test_tasks is not None:
+        raise PhalanxError("test_tasks goes with tasks that are given as files.")
+    if sources is not None and (config.data is not None or config.test_data is not None):
+        raise PhalanxError("Tasks given as files replace data, and test_tasks replaces test_data.")
+    sources = sources or [config.data]
+    tests = tests or [config.test_data] * len(sources)
+    if len(tests) != len(sources):
+        raise PhalanxError(f"There are {len(sources)} tasks, but {len(tests)} test_tasks.")
+    options = Options(
+        label_column=config.label_column,
+        user_column=user_column,
+        header=config.header,
+        encoding=config.encoding,
+        image_size=config.image_size,
     )
-    return Data("image", train, test, tuple(map(str, range(int(train.y.max()) + 1))))
+
+    def part(source: Any, name: str, options: Options) -> Raw:
+        parts = readers.read(source, options)
+        return parts[name] if name in parts else parts.get("train") or next(iter(parts.values()))
+
+    tasks = []
+    for source, test in zip(sources, tests, strict=True):
+        parts = readers.read(source, options)
+        if "train" not in parts:
+            parts["train"] = parts.pop("validation" if "validation" in parts else "test")
+            options.notes.append(f"With no training part, {parts['train'].source} is trained on.")
+        options = options.matching(parts["train"])
+        if test is not None:
+            parts["test"] = part(test, "test", options)
+        tasks.append(parts)
+    if config.validation is not None and not _fraction(config):
+        tasks[0]["validation"] = part(config.validation, "validation", options)
+    if config.surrogate is not None:
+        tasks[0]["surrogate"] = part(config.surrogate, "train", replace(options, labelled=False))
+    tidy = [{name: labels.tidy(raw, options.notes) for name, raw in t.items()} for t in tasks]
+    return tidy, options.notes
+
+
+def _split(parts: Parts, task: int, config: Config, notes: list[str]) -> Parts:
+    parts = dict(parts)
+    shares = {"test": "test" not in parts and config.test_fraction, "validation": _fraction(config)}
+    for name, share in shares.items():
+        if not share:
+            continue
+        train = parts["train"]
+        assert train.labels is not None
+        rows = labels.held_out(train.labels, share, _seeds.stream(config.seed, name, task))
+        if not len(rows):
+            raise PhalanxError(
+                f"{train.source} has one row of each class, so none can be held out for the "
+                f"{name} set. Check --label-column, or give --test-data."
+            )
+        parts[name], parts["train"] = (
+            train.take(rows),
+            train.take(np.delete(np.arange(len(train)), rows)),
+        )
+        notes.append(f"{train.source}: {len(rows):,} rows are held out as the {name} set.")
+    return parts
+
+
+class _Arrays:
+    """Data that needs no encoding, but for padding."""
+
+    def __init__(self, raws: Sequence[Raw], config: Config) -> None:
+        self.first, self.pad = raws[0], config.pad
+        self.kind: Kind = "image" if self.first.x.ndim == 4 else "table"
+        self.mixed = len({raw.x.dtype for raw in raws}) > 1
+        self.encoding: dict[str, Any] = {}
+
+    def encode(self, raw: Raw) -> NDArray[Any]:
+        x = raw.x
+        if x.shape[1:] != self.first.x.shape[1:]:
+            raise PhalanxError(
+                f"The rows of {raw.source} have shape {x.shape[1:]}, but those of "
+                f"{self.first.source} have {self.first.x.shape[1:]}."
+            )
+        if self.mixed:
+            x = x.astype(np.float32) / np.float32(255 if x.dtype == np.uint8 else 1)
+        return np.pad(x, [(0, 0), (0, 0), *[(self.pad, self.pad)] * 2]) if self.pad else x
+
+
+def _encode(tasks: list[Parts], config: Config, notes: list[str]) -> Data:
+    groups = {
+        name: [(k, parts[name]) for k, parts in enumerate(tasks) if name in parts]
+        for name in ("train", "test", "validation", "surrogate")
+    }
+    raws = [raw for group in groups.values() for _, raw in group]
+    if odd := [raw for raw in raws if (raw.columns is None) != (raws[0].columns is None)]:
+        raise PhalanxError(f"Only one of {raws[0].source} and {odd[0].source} is a table or text.")
+    if config.pad and raws[0].x.ndim != 4:
+        raise PhalanxError("pad is for images.")
+    encoder: Any = _Arrays(raws, config)
+    if raws[0].columns is not None:
+        from phalanx._data import features
+
+        encoder = features.fit([raw for _, raw in groups["train"]], config, notes)
+    surrogate = [encoder.encode(raw) for _, raw in groups.pop("surrogate")]
+    classes, numbers = labels.number(raws)
+    splits = {}
+    for name, group in filter(lambda item: item[1], groups.items()):
+        users = [raw.users for _, raw in group if raw.users is not None]
+        splits[name] = Split(
+            _joined([encoder.encode(raw) for _, raw in group]),
+            _joined([numbers.pop(0) for _ in group]),
+            _joined(users) if len(users) == len(group) else None,
+            _joined([np.full(len(raw), k) for k, raw in group]) if len(tasks) > 1 else None,
+        )
+    unseen = [classes[c] for c in np.setdiff1d(splits["test"].y, splits["train"].y)]
+    if unseen:
+        notes.append(f"{len(unseen)} classes of the test set are never trained on: {unseen[:10]}.")
+    if len(classes) == 1:
+        notes.append(f"Every row has the label {classes[0]!r}, so accuracy says nothing.")
+    return Data(
+        encoder.kind,
+        splits["train"],
+        splits["test"],
+        classes,
+        splits.get("validation"),
+        surrogate[0] if surrogate else None,
+        encoder.encoding,
+        tuple(dict.fromkeys(notes)),
+    )
+
+
+def _joined(parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

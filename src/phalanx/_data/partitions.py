@@ -33,7 +33,7 @@ class IID(Scheme, name="iid"):
 
 
 class Shards(Scheme, name="shards"):
-    """Sort by label, cut into shards, and deal `per_client` of them to each (McMahan et al., 2017)."""
+    """Sort by label, cut into shards, and deal `per_client` to each (McMahan et al., 2017)."""
 
     per_client: PositiveInt = 2
 
@@ -83,6 +83,39 @@ class Bias(Scheme, name="bias"):
         return _topped_up(owners, clients, 1, rng)
 
 
+class Quantity(Scheme, name="quantity"):
+    """IID rows in amounts drawn from Dirichlet(`alpha`), at least 10 each (Li et al., 2022)."""
+
+    alpha: PositiveFloat = 0.5
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        owners = rng.permutation(_dealt(len(labels), clients, self.alpha, rng))
+        return _topped_up(owners, clients, _LEAST, rng)
+
+
+class Full(Scheme, name="full"):
+    """Every client holds the whole training set."""
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        rows = np.arange(len(labels))
+        rows.flags.writeable = False  # One array serves all.
+        return [rows] * clients
+
+
+class Natural(Scheme, name="natural"):
+    """One client for each user in the file, or for each value of a table's `column`. With fewer
+    clients than users, whole users are dealt out at random."""
+
+    column: str | int | None = None
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        users = int(labels.max()) + 1
+        if clients > users:
+            raise PhalanxError(f"There are more clients ({clients:,}) than users ({users:,}).")
+        owners = np.arange(users) if clients == users else rng.permutation(users) % clients
+        return _grouped(owners[labels], clients)
+
+
 def _grouped(owners: Indices, count: int) -> list[Indices]:
     ends = np.cumsum(np.bincount(owners, minlength=count))
     return np.split(np.argsort(owners, kind="stable"), ends[:-1])
@@ -125,7 +158,7 @@ def partition(labels: ArrayLike, scheme: Any, *, clients: int, seed: int = 0) ->
         raise PhalanxError(f"labels must hold one label a row, not shape {values.shape}.")
     if isinstance(clients, bool) or not isinstance(clients, numbers.Integral) or clients < 1:
         raise PhalanxError(f"clients must be a whole number from 1 up, not {clients!r}.")
-    if not len(values) or (clients > len(values) and chosen.name != "full"):
+    if not len(values) or (clients > len(values) and not isinstance(chosen, Full)):
         raise PhalanxError(
             f"There are more clients ({clients:,}) than training rows ({len(values):,}). "
             "Use fewer clients."
@@ -134,4 +167,4 @@ def partition(labels: ArrayLike, scheme: Any, *, clients: int, seed: int = 0) ->
     codes = np.unique(values, return_inverse=True)[1].astype(np.int64)
     rng = _seeds.stream(_seeds.check_seed(seed), "partition")
     parts = chosen.split(codes, int(clients), rng)
-    return parts if chosen.name == "full" else [np.sort(part) for part in parts]
+    return parts if isinstance(chosen, Full) else [np.sort(part) for part in parts]

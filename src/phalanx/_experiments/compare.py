@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from phalanx._console import print_json, progress_bar
+from phalanx._console import print_json
+from phalanx._experiments import report
+from phalanx._experiments.batch import Batch
 from phalanx._experiments.planning import FIFTH, make_plans
 from phalanx._experiments.results import Comparison
-from phalanx._experiments.runner import execute
 from phalanx._experiments.settings import PathLike, Request
 
 RULES = ["mean", "median", "multi_krum", "nnm+trimmed_mean"]
@@ -18,7 +19,9 @@ def compare(
     """Run every rule against every attack.
 
     Takes what `run` takes. Any setting given as a list is an axis of the grid. By default, a fifth
-    of the clients attack.
+    of the clients attack. With `out`, runs are stored there, only the missing ones are computed,
+    and a report is written. `workers` starts a local Dask cluster; `scheduler` is the address, the
+    cluster or the client of your own. A run that raises is listed in `.failed`.
 
     >>> table = compare(rule=["mean", "median"], attack="noise", model="linear", rounds=20)
     >>> [(cell["rule"], cell["accuracy"] > 0.5) for cell in table.cells]
@@ -33,6 +36,7 @@ def compare(
 
 def compare_request(request: Request, progress: bool | None = None) -> Comparison:
     plans = make_plans(request.expand(rule=RULES, attack=ATTACKS), FIFTH)
-    with progress_bar(f"{len(plans)} runs", sum(p.rounds for p in plans), progress) as advance:
-        runs = [execute(plan, advance) for plan in plans]
-    return Comparison(runs=runs, computed=len(runs))
+    result = Batch(plans, request).carry_out(progress)
+    if request.out is not None:
+        report.write_if_possible(request.out, result)
+    return result

@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx._config import Config
 from phalanx._data.dataset import Data
-from phalanx._data.load import load
+from phalanx._data.load import Loader, identity
 from phalanx._training.feed import Feed
 from phalanx._training.plan import Plan
 from phalanx._training.setup import new_clients, new_network
@@ -19,41 +19,30 @@ FIFTH = 0.2
 
 def make_plans(configs: Sequence[Config], byzantine_share: float = 0.0) -> list[Plan]:
     """Each data set is read once, and each partition and model is tried once."""
-    loaded: dict[Any, Data] = {}
-    tried: set[Any] = set()
-    plans = []
+    loader, plans = Loader(), []
+    done: set[Any] = set()
+
+    def first_time(*key: Any) -> bool:
+        return key not in done and not done.add(key)  # type: ignore[func-returns-value]
+
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for config in configs:
-            key = _identity(config.data)
-            if key not in loaded:
-                loaded[key] = load(config.data, config.test_data)
-                _announce(loaded[key])
-            plan = Plan(config, loaded[key], byzantine_share)
-            plans.append(plan)
-            if (
-                trial := (
-                    key,
-                    str(plan.scheme),
-                    plan.clients,
-                    plan.defence._needs_reference and config.root_size,
-                )
-            ) not in tried:
-                tried.add(trial)
+            data = loader.load(config)
+            if first_time("told", len(data.train), data.shape, data.notes[:1]):
+                _announce(data)
+            plans.append(plan := Plan(config, data, byzantine_share))
+            held = plan.defence._needs_reference and config.root_size, plan.method.name
+            tasks = plan.sequencing and (plan.sequencing, config.seed)
+            if first_time(id(data), plan.scheme, plan.clients, held, tasks):
                 plan.divide()
-            if (fit := (key, _identity(config.model), str(plan.device))) not in tried:
-                tried.add(fit)
+            if first_time(data.shape, identity(config.model), plan.init, plan.device):
                 with single_threaded_libraries():
-                    new_clients(plan, new_network(plan), Feed(plan.data, plan.device))
+                    network = new_network(plan)
+                    new_clients(plan, network, Feed(plan, network.module))
     for warning in {str(each.message): each for each in caught}.values():
         warnings.warn(warning.message, stacklevel=3)
     return plans
-
-
-def _identity(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(map(_identity, value))
-    return value if isinstance(value, str | int | float | None) else id(value)
 
 
 def _announce(data: Data) -> None:

@@ -2,11 +2,26 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
 
 from phalanx._console import jsonable
 
+if TYPE_CHECKING:
+    import pandas
+
+_RESULTS = ("accuracy", "diverged", "backdoor_success", "seconds", "seconds_per_round")
+_FIGURES = (
+    "average_accuracy",
+    "forgetting",
+    "backward_transfer",
+    "precision",
+    "recall",
+    "false_positive_rate",
+)
+_DERIVED = ("f", "per_round", "eval_every", "server_lr", "local_steps", "byzantine")
+"""Settings whose defaults follow from others."""
+CAVEAT = "Finding nothing proves nothing: a stronger attack, or other data, may break this rule."
 _BULKY = ("influence", "labels", "model")
 
 
@@ -27,6 +42,10 @@ class Run:
     parameters: dict[str, int]
     attackers: list[int]
     notes: list[str]
+    fingerprint: str = field(default="", repr=False)
+    """The key under which the run is stored."""
+    environment: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The versions and the hardware that computed it."""
     detection: dict[str, Any] | None = None
     backdoor_success: float | None = None
     continual: dict[str, Any] | None = None
@@ -43,6 +62,10 @@ class Run:
         document: dict[str, Any] = jsonable({k: v for k, v in items if v is not None})
         return document
 
+    def _under(self, config: dict[str, Any]) -> "Run":
+        """The same run may be asked for with another path to the same data."""
+        return replace(self, config=config)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
@@ -53,21 +76,41 @@ class Comparison:
     reused: int = 0
     failed: list[dict[str, Any]] = field(default_factory=list)
     """The `config` and `error` of each run that raised."""
+    unsaved: int = 0
+    """How many of `runs` could not be written to `out`."""
 
     @property
     def cells(self) -> list[dict[str, Any]]:
         """One for each rule, attack and `setting` of the grid's other axes, over the seeds."""
         varied = self._varied()
+        return [_cell(runs, varied) for runs in self._groups()]
+
+    def _groups(self) -> list[list[Run]]:
+        """Each cell's runs."""
+        varied = self._varied()
         groups: dict[str, list[Run]] = {}
         for run in self.runs:
             key = repr([run.config.get(name) for name in ("rule", "attack", *varied)])
             groups.setdefault(key, []).append(run)
-        return [_cell(runs, varied) for runs in groups.values()]
+        return list(groups.values())
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         counts = {"computed": self.computed, "reused": self.reused, "failed": self.failed}
         return {"cells": self.cells, **counts}
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """One row for each run, with a column for each result and each setting."""
+        import pandas
+
+        rows = []
+        for run in self.runs:
+            row = {key: run.config.get(key) for key in ("rule", "attack", "seed")}
+            row |= {key: getattr(run, key) for key in _RESULTS}
+            for figures in (run.continual, run.detection):
+                row |= {k: v for k, v in (figures or {}).items() if k in _FIGURES}
+            rows.append(row | run.config | {"fingerprint": run.fingerprint})
+        return pandas.DataFrame(rows)
 
     def __str__(self) -> str:
         from phalanx._experiments.tables import as_text, tables
@@ -81,19 +124,48 @@ class Comparison:
         varied = [
             n for n in names if n not in ("rule", "attack", "seed") and len(set(columns[n])) > 1
         ]
-        for name, cause in _FOLLOWS:
-            pairs = set(zip(columns.get(name, ()), columns.get(cause, ()), strict=False))
-            if name in varied and cause in varied and len(pairs) == len(set(columns[cause])):
-                varied.remove(name)
+
+        def settings(among: list[str]) -> int:
+            return len(set(zip(*(columns[name] for name in among), strict=True)))
+
+        for name in _DERIVED:
+            others = [other for other in varied if other != name]
+            if name in varied and settings(others) == settings(varied):
+                varied = others
         return varied
 
 
-_FOLLOWS = (
-    ("f", "byzantine"),
-    ("per_round", "clients"),
-    ("eval_every", "rounds"),
-    ("server_lr", "server_optimizer"),
-)
+@dataclass(frozen=True, kw_only=True)
+class Audit:
+    """The result of `audit`. Finding nothing proves nothing: a stronger attack may exist."""
+
+    rule: str
+    clean_accuracy: float | None
+    """None if the rule fails even without an attack."""
+    worst_accuracy: float | None
+    worst_attack: str | None
+    """A spec that `run` takes, with the same settings, to give `worst_accuracy` again."""
+    kappa: float
+    """The greatest κ that the search reached."""
+    kappa_bound: float | None
+    """The proven κ at this n and f, if there is one."""
+    checks: dict[str, bool]
+    """Whether each check of the contract passed."""
+    faults: dict[str, str]
+    """What each check that failed found."""
+    worst_input: dict[str, Any] = field(repr=False)
+    """The `updates` that reach `kappa`, their `byzantine` rows, and the `f` and `seed` to use."""
+    worst_input_file: str | None
+    comparison: Comparison = field(repr=False)
+    """The runs."""
+    untried: list[str]
+    """The attacks that the budget left out."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "comparison"}
+        document: dict[str, Any] = jsonable(own | self.comparison.to_dict() | {"caveat": CAVEAT})
+        return document
 
 
 def _cell(runs: Sequence[Run], varied: Sequence[str]) -> dict[str, Any]:
@@ -110,6 +182,8 @@ def _cell(runs: Sequence[Run], varied: Sequence[str]) -> dict[str, Any]:
     }
     if successes := [run.backdoor_success for run in runs if run.backdoor_success is not None]:
         cell["backdoor_success"] = statistics.fmean(successes)
+    for name in ("average_accuracy", "forgetting") if runs[0].continual else ():
+        cell[name] = statistics.fmean((run.continual or {})[name] for run in runs)
     return cell
 
 

@@ -1,12 +1,25 @@
 """`run`: one experiment."""
 
+import json
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from phalanx._console import print_json, progress_bar
+import safetensors.torch
+from torch import nn
+
+from phalanx import _atomic
+from phalanx._console import jsonable, print_json, progress_bar
+from phalanx._experiments import report
+from phalanx._experiments.batch import Batch
 from phalanx._experiments.planning import make_plans
 from phalanx._experiments.results import Run
 from phalanx._experiments.runner import execute
 from phalanx._experiments.settings import PathLike, Request
+from phalanx._training.feed import Feed
+from phalanx._training.plan import Plan
+from phalanx._training.setup import new_network
+from phalanx.errors import PhalanxError, warn
 
 
 def run(file: PathLike | None = None, /, *, progress: bool | None = None, **settings: Any) -> Run:
@@ -30,5 +43,46 @@ def run(file: PathLike | None = None, /, *, progress: bool | None = None, **sett
 
 def run_request(request: Request, progress: bool | None = None) -> Run:
     (plan,) = make_plans([request.one()])
-    with progress_bar("Training", plan.rounds, progress) as advance:
-        return execute(plan, advance, keep_model=True)
+    if request.workers or request.scheduler:
+        raise PhalanxError("workers and scheduler spread many runs: use compare or audit.")
+    batch = Batch([plan], request)
+    (key,) = batch.plans
+    weights = None if batch.store is None else batch.store.path("models", key, ".safetensors")
+    module = _stored_model(plan, weights) if weights and batch.recall(key) else None
+    if module is None:
+        with progress_bar("Training", plan.rounds, progress) as advance:
+            outcome = execute(plan, advance, batch.checkpoint(key), keep_model=True)
+        batch.record(key, outcome)
+        module = outcome.model
+    if request.out is not None and weights is not None:
+        try:
+            _save_model(plan, module, weights, request.out)
+        except _atomic.WriteError as error:
+            warn(str(error))
+        report.write_if_possible(request.out, batch.result())
+    return replace(batch.runs[key], model=module)
+
+
+def _stored_model(plan: Plan, path: Path) -> nn.Module | None:
+    module = new_network(plan).export()
+    try:
+        module.load_state_dict(safetensors.torch.load_file(path))
+    except (OSError, RuntimeError, safetensors.SafetensorError):
+        return None
+    return module
+
+
+def _save_model(plan: Plan, module: nn.Module, stored: Path, out: Path) -> None:
+    """Under the run's key, and under plain names for the latest run."""
+    tensors = {k: v.detach().cpu().contiguous().clone() for k, v in module.state_dict().items()}
+    weights = safetensors.torch.save(tensors, {"format": "pt"})
+    encoding = {"format": "phalanx-encoding", "version": 1, "classes": plan.data.classes}
+    encoding |= plan.data.encoding
+    if (scale := Feed(plan, module).scale) is not None:
+        encoding["normalize"] = {"mean": scale[0].flatten(), "std": scale[1].flatten()}
+    files = {"vocabulary": encoding.pop("vocabulary", None), "encoding": encoding}
+    for path in (stored, out / "model.safetensors"):
+        _atomic.write(path, weights)
+    for name, content in files.items():
+        for path in (stored.with_suffix(f".{name}.json"), out / f"{name}.json") if content else ():
+            _atomic.write(path, json.dumps(jsonable(content), ensure_ascii=False, indent=1))

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from phalanx import _plugins, _spec
 from phalanx._config import Config
 from phalanx._data.files import read_bytes
@@ -27,12 +29,16 @@ class Request:
     grids: list[dict[str, Any]]
     out: Path | None
     json: bool
+    plugins: list[Path]
+    workers: int | None
+    scheduler: Any
 
     @classmethod
     def read(cls, file: PathLike | None, given: Mapping[str, Any]) -> "Request":
         given = {key: value for key, value in given.items() if value is not None}
         plugins = given.pop("plugin", [])
-        for path in [plugins] if isinstance(plugins, str | os.PathLike) else plugins:
+        plugins = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
+        for path in plugins:
             _plugins.load_plugin(path)
         settings = ({} if file is None else _read_toml(Path(file))) | given
         blocks = settings.pop("grid", [])
@@ -44,7 +50,15 @@ class Request:
         out, json = settings.pop("out", None), settings.pop("json", False)
         if not isinstance(out, str | os.PathLike | None):
             raise PhalanxError(f"out must be the path of a folder, not {out!r}.")
-        return cls(settings, grids, None if out is None else Path(out), bool(json))
+        workers, scheduler = settings.pop("workers", None), settings.pop("scheduler", None)
+        if workers is not None and (type(workers) is not int or workers < 1):
+            raise PhalanxError(f"workers must be a whole number from 1 up, not {workers!r}.")
+        if scheduler is not None and "workers" in given:
+            raise PhalanxError("Give workers, for a local cluster, or scheduler, but not both.")
+        folder = None if out is None else Path(out)
+        return cls(
+            settings, grids, folder, bool(json), list(map(Path, plugins)), workers, scheduler
+        )
 
     def one(self, **defaults: Any) -> Config:
         first, *others = self.expand(**defaults)
@@ -75,9 +89,11 @@ def _axis(key: str, value: Any) -> Sequence[Any]:
     if several and key in _PATHS:
         first = value[0]
         if key.endswith("tasks"):  # A flat list of files is one sequence of tasks.
-            several = isinstance(first, list) or bool(re.match(r"(?i)classes\b(?!\.)", str(first)))
+            spec = isinstance(first, str) and re.match(r"(?i)classes\s*(\(|$)", first)
+            several = isinstance(first, list) or bool(spec)
         else:
-            several = not hasattr(first, "shape")
+            several = not hasattr(first, "shape") and not isinstance(first, list)
+            several &= not (isinstance(first, tuple) and np.ndim(first[-1]) == 0)  # One row.
     return [spec for item in (value if several else [value]) for spec in _specs(key, item)]
 
 
@@ -123,6 +139,10 @@ def _tidy(table: dict[str, Any], path: Path) -> dict[str, Any]:
         if key in ("plugin", "plugins"):
             raise PhalanxError(
                 f"{path} names a plugin, but a TOML file never runs code: use --plugin."
+            )
+        if key == "scheduler":
+            raise PhalanxError(
+                f"{path} names a scheduler, which can run code on this machine: use --scheduler."
             )
         if key in tidy:
             raise PhalanxError(f"{path} sets {key} twice.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.grad import conv2d_weight
 
 from phalanx._training.dropout import KeyedDropout
 from phalanx._training.network import Network, seeded
@@ -57,6 +58,8 @@ class Loop:
     def __init__(self, network: Network) -> None:
         self.network = network
         self.dropout = False
+        self.training = True
+        self.pads = any(isinstance(layer, nn.Embedding) for layer in network.module.modules())
         self.draws = False
         """Whether the model takes other random numbers, from torch's one global generator."""
         batch_norm = nn.modules.batchnorm._BatchNorm
@@ -82,8 +85,8 @@ class Loop:
             self._keep_buffers(tensors, local, i)
 
     def _forward(self, tensors: dict[str, Tensor], x: Tensor, key: Tensor) -> Tensor:
-        with KeyedDropout(key) if self.dropout else contextlib.nullcontext():
-            return self.network.call(tensors, x, training=True)
+        with KeyedDropout(key) if self.dropout or self.pads else contextlib.nullcontext():
+            return self.network.call(tensors, x, self.training)
 
     def _tensors(
         self, local: Local | None, client: int | slice, count: int = 0
@@ -188,7 +191,7 @@ class Layerwise(Vectorised):
             else:
                 for own, inputs, part in zip(weights, before.chunk(k), error.chunk(k), strict=True):
                     shape = layer.stride, layer.padding, layer.dilation, layer.groups
-                    _blend(own, beta, alpha, nn.grad.conv2d_weight(inputs, own.shape, part, *shape))
+                    _blend(own, beta, alpha, conv2d_weight(inputs, own.shape, part, *shape))
                 biases = error.permute(0, 2, 3, 1).reshape(k, -1, error.shape[1]).sum(1)
             if layer.bias is not None:
                 _blend(views[f"{name}.bias"], beta, alpha, biases)
@@ -214,7 +217,7 @@ def choose(network: Network, trial: Minibatch, classes: int, batched: bool) -> t
         try:
             with watcher:
                 logits = network.call(loop._tensors(None, 0), x, training=True)
-        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
             raise PhalanxError(
                 f"The model cannot take a batch of {x.dtype} with shape {tuple(x.shape)}: {error}"
             ) from error

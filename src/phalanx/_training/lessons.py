@@ -1,10 +1,13 @@
 """What clients train on in each round: their batches, as the attackers among them corrupt them."""
 
+from dataclasses import replace
+
 import numpy as np
 from torch import Tensor
 
 from phalanx import _seeds
 from phalanx._backends.arrays import Indices
+from phalanx._data.trigger import Trigger
 from phalanx._training.clients import Assignment
 from phalanx._training.engines import Minibatch
 from phalanx._training.feed import Feed
@@ -16,8 +19,10 @@ from phalanx.attacks._base import Batch
 class Lessons:
     def __init__(self, plan: Plan, feed: Feed, tasks: list[Task]) -> None:
         self.plan, self.feed, self.config = plan, feed, plan.config
+        self.tasks = tasks
         self.samplers = [Sampler(t.parts, plan.config.seed, k) for k, t in enumerate(tasks)]
         self.roots = [Sampler([t.root], plan.config.seed, "root", k) for k, t in enumerate(tasks)]
+        self.trigger = Trigger(plan.data)
         self.ranks = np.full(plan.clients + 1, -1)  # The last is the server.
         self.ranks[plan.attackers] = np.arange(len(plan.attackers))
 
@@ -29,7 +34,19 @@ class Lessons:
         def batch(part: slice, step: int) -> Minibatch:
             return self.batch(clients[part], rows[part, step], index, step)
 
-        return Assignment(clients=clients, rate=self.rate(within), rows=rows, batch=batch)
+        frozen = None
+        for attack in self.plan.campaign.active(index) if last_change is not None else ():
+            if (mask := attack._frozen(last_change)) is not None:
+                frozen = self.feed.resident(self.ranks[clients] >= 0), mask
+        return Assignment(
+            clients=clients, rate=self.rate(within), rows=rows, batch=batch, frozen=frozen
+        )
+
+    def with_rows(self, work: Assignment, rows: Indices, index: int) -> Assignment:
+        def batch(part: slice, step: int) -> Minibatch:
+            return self.batch(work.clients[part], rows[part, step], index, step)
+
+        return replace(work, rows=rows, batch=batch)
 
     def assign_server(self, index: int) -> Assignment:
         """The server trains on its root set as a client would."""
@@ -53,6 +70,9 @@ class Lessons:
     def batch(self, clients: Indices, rows: Indices, index: int, step: int) -> Minibatch:
         feed, used = self.feed, rows >= 0
         x, y = feed.fetch(rows)
+        if feed.augment != "none":
+            seed = self.config.seed
+            x = feed.augmented(x, [_seeds.stream(seed, "augment", index, step, c) for c in clients])
         self._corrupt(x, y, used, clients, index, step)
         weight = (used / np.maximum(used.sum(axis=1, keepdims=True), 1)).astype(np.float32)
         keys = (
@@ -80,5 +100,6 @@ class Lessons:
                     classes=len(self.plan.data.classes),
                     attacker=int(self.ranks[clients[i]]),
                     rng=rng,
+                    _trigger=self.trigger,
                 )
                 x[i, rows], y[i, rows] = attack.corrupt(batch)

@@ -6,7 +6,7 @@ import inspect
 import itertools
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -55,12 +55,12 @@ def build_module(model: Any, inputs: Inputs) -> nn.Module:
     else:
         parameters = inspect.signature(model).parameters.values()
         needed = [p for p in parameters if p.default is p.empty and "VAR" not in p.kind.name]
-        if len(needed) not in (0, 2):
+        if len(needed) > 2:
             raise PhalanxError(
-                "A model factory takes no arguments, or two: the shape of one row, and the number "
-                f"of classes. This one needs {', '.join(p.name for p in needed)}."
+                "A model factory takes no argument, one (a phalanx.models.Inputs) or two (the shape "
+                f"of one row, and the number of classes), not {', '.join(p.name for p in needed)}."
             )
-        module = model(inputs.shape, inputs.classes) if needed else model()
+        module = model(*[(), (inputs,), (inputs.shape, inputs.classes)][len(needed)])
     if not isinstance(module, nn.Module):
         raise PhalanxError(f"The model must be a torch.nn.Module, not {type(module).__name__}.")
     return copy.deepcopy(module)  # A factory may hand out the same module every time.
@@ -107,7 +107,7 @@ class Network:
             self._skeletons[key] = skeleton.train(training)
         module = self._skeletons[key]
         logits = torch.func.functional_call(module, tensors, (x,)) if tensors else module(x)
-        return getattr(logits, "logits", logits)
+        return cast(Tensor, getattr(logits, "logits", logits))
 
     def keep_variances_positive(self) -> None:
         for name, span in self.spans.items():

@@ -12,7 +12,10 @@ from phalanx._backends.arrays import Indices
 from phalanx._component import Component, resolve
 from phalanx._config import Config
 from phalanx._data.dataset import Data
-from phalanx._data.partitions import Scheme, partition
+from phalanx._data.partitions import Natural, Scheme, partition
+from phalanx._data.tasks import class_tasks
+from phalanx._training.initialisation import Initialisation
+from phalanx._training.methods import CFeD, Method
 from phalanx._training.network import resolve_model
 from phalanx._training.schedules import Schedule
 from phalanx.attacks._campaign import Campaign
@@ -41,12 +44,22 @@ class Plan:
         self.schedule = resolve(Schedule, config.schedule)
         self.model = resolve_model(config.model, data.kind)
         self.device = _device(config.device)
+        self.init, self.method = (
+            resolve(Initialisation, config.init),
+            resolve(Method, config.continual),
+        )
+        self.sequencing = class_tasks(config.tasks)
         self.clients = config.clients or 20
+        if isinstance(self.scheme, Natural):
+            if data.train.users is None:
+                raise PhalanxError(
+                    "The partition natural needs users: a LEAF file, or a table's column, as in "
+                    "natural(column='site')."
+                )
+            self.clients = config.clients or len(np.unique(data.train.users))
         self.cohort = _cohort(config.per_round, self.clients)
-        self.byzantine = config.byzantine
-        if config.byzantine is None:
-            self.byzantine = int(self.clients * byzantine_share)
-        assert self.byzantine is not None
+        usual = int(self.clients * byzantine_share)
+        self.byzantine = usual if config.byzantine is None else config.byzantine
         expected = -(-self.byzantine * self.cohort // self.clients)
         self.f = expected if config.f is None else config.f
         self.config = config.but(
@@ -59,6 +72,9 @@ class Plan:
             partition=self.scheme,
             model=self.model,
             schedule=self.schedule,
+            init=self.init,
+            continual=self.method,
+            tasks=self.sequencing or config.tasks,
             device=str(self.device),
             local_steps=config.local_steps or (None if config.local_epochs else 1),
             server_lr=config.server_lr or (0.01 if config.server_optimizer == "adam" else 1.0),
@@ -70,8 +86,14 @@ class Plan:
         self.attackers: Indices = np.sort(order[order != trusted][: self.byzantine])
 
     @property
+    def task_count(self) -> int:
+        if self.sequencing is not None:
+            return len(self.sequencing.groups(len(self.data.classes), self.config.seed))
+        return 1 if self.data.train.tasks is None else int(self.data.train.tasks.max()) + 1
+
+    @property
     def rounds(self) -> int:
-        return self.config.rounds
+        return self.config.rounds * self.task_count
 
     @property
     def inputs(self) -> Inputs:
@@ -80,11 +102,30 @@ class Plan:
             kind=data.kind, shape=data.shape, classes=len(data.classes), tokens=data.tokens
         )
 
+    def surrogate_rows(self) -> Indices:
+        """CFeD's unlabelled rows: the file's, which follow the training rows, or a tenth of those."""
+        count, rng = len(self.data.train), _seeds.stream(self.config.seed, "surrogate")
+        if self.data.surrogate is not None:
+            return count + rng.permutation(len(self.data.surrogate))
+        return rng.permutation(count)[: max(1, count // 10)]
+
     def divide(self) -> list[Task]:
-        """Deal the training rows to the clients."""
-        data = self.data
-        every = np.arange(len(data.train)), np.arange(len(data.test))
-        return [self._task(0, *every)]
+        """Deal each task's training rows to the clients."""
+        data, count = self.data, self.task_count
+        owners = [
+            np.zeros(len(s), int) if s.tasks is None else s.tasks for s in (data.train, data.test)
+        ]
+        if self.sequencing is not None:
+            of_class = np.empty(len(data.classes), int)
+            for k, group in enumerate(self.sequencing.groups(len(of_class), self.config.seed)):
+                of_class[group] = k
+            owners = [of_class[data.train.y], of_class[data.test.y]]
+        if isinstance(self.method, CFeD) and data.surrogate is None:
+            owners[0] = owners[0].copy()
+            owners[0][self.surrogate_rows()] = -1
+        if count > 1 and (empty := np.setdiff1d(range(count), np.intersect1d(*owners))).size:
+            raise PhalanxError(f"Task {empty[0] + 1} has no training rows, or no test rows.")
+        return [self._task(k, *(np.flatnonzero(own == k) for own in owners)) for k in range(count)]
 
     def _task(self, number: int, rows: Indices, test: Indices) -> Task:
         config, labels = self.config, self.data.train.y
@@ -96,12 +137,19 @@ class Plan:
             )
         root = _seeds.stream(config.seed, "root", number).choice(rows, held, replace=False)
         classes, rows = np.unique(labels[rows]), np.setdiff1d(rows, root)
+        if isinstance(self.scheme, Natural):  # A user is the same client in every task.
+            users = self.data.train.users
+            assert users is not None
+            parts = partition(users, self.scheme, clients=self.clients, seed=config.seed)
+            kept = np.isin(np.arange(len(users)), rows)
+            return Task([part[kept[part]] for part in parts], test, classes, root)
         seed = _seeds.derive(config.seed, number) if number else config.seed
         parts = partition(labels[rows], self.scheme, clients=self.clients, seed=seed)
-        return Task([rows[part] for part in parts], test, classes, root)
+        parts = [rows] * len(parts) if parts[0] is parts[-1] else [rows[part] for part in parts]
+        return Task(parts, test, classes, root)
 
     def settings(self) -> dict[str, Any]:
-        """The configuration as plain values, which `run` accepts again unless objects were given."""
+        """The configuration as plain values. `run` takes them again, unless objects were given."""
         return {key: _plain(value) for key, value in self.config}
 
     def _check(self, byzantine: int, expected: int) -> None:
@@ -131,6 +179,14 @@ class Plan:
             )
         if self.defence.rule.name == "sign_vote" and (config.server_lr or 1.0) >= 1:
             warn("sign_vote moves every weight by 1 a round. Set a server_lr such as 0.001.")
+        if config.augment != "none" and self.data.kind != "image":
+            raise PhalanxError(f"augment is for images, but this data is {self.data.kind}.")
+        if config.normalize and self.data.kind == "text":
+            raise PhalanxError("normalize is for images and tables, but this data is text.")
+        if self.method.name != "finetune" and config.tasks is None:
+            raise PhalanxError(f"{self.method} needs tasks, such as classes(per_task=2).")
+        if config.weighted and isinstance(self.method, CFeD):
+            raise PhalanxError("cfed averages learners and reviewers alike: leave weighted out.")
         if config.weighted and not self.defence._takes_weights:
             warn(f"{self.defence} ignores weights: they reach only a final mean.")
 

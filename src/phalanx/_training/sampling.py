@@ -57,21 +57,23 @@ class Sampler:
     def steps(self, clients: Indices, index: int, steps: int, batch: int) -> Indices:
         """clients × steps × batch rows. A client with fewer rows than a batch uses them all."""
         each = np.minimum(self.sizes[clients], batch)[:, None, None]
-        slots = np.arange(each.max())
+        slots = np.arange(max(each.max(), 1))
         places = (index * steps + np.arange(steps)[:, None]) * each + slots
         return self._rows(clients, places, slots < each)
 
     def epochs(self, clients: Indices, index: int, epochs: int, batch: int) -> Indices:
         """The same for whole epochs, whose last batch may be short."""
         sizes = self.sizes[clients][:, None, None]
-        batches = -(-sizes // batch)
+        batches = np.maximum(-(-sizes // batch), 1)
         steps = np.arange(epochs * batches.max())[:, None]
-        within = steps % batches * batch + np.arange(min(batch, sizes.max()))
+        within = steps % batches * batch + np.arange(min(batch, max(sizes.max(), 1)))
         places = (index * epochs + steps // batches) * sizes + within
         return self._rows(clients, places, (within < sizes) & (steps < epochs * batches))
 
     def _rows(
         self, clients: Indices, places: Indices, used: np.typing.NDArray[np.bool_]
     ) -> Indices:
-        _shuffle(self.key, clients, self.sizes[clients], places.reshape(len(clients), -1))
-        return np.where(used, self.rows[self.starts[clients][:, None, None] + places], PADDING)
+        sizes = np.maximum(self.sizes[clients], 1)  # A user may have no row in some task.
+        _shuffle(self.key, clients, sizes, places.reshape(len(clients), -1))
+        rows = self.rows.take(self.starts[clients][:, None, None] + places, mode="clip")
+        return np.where(used, rows, PADDING)

@@ -2,29 +2,50 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from phalanx._training import engines
 from phalanx._training.clients import Clients
 from phalanx._training.feed import Feed
 from phalanx._training.network import Network, build_module, seeded
 from phalanx._training.plan import Plan
+from phalanx.errors import PhalanxError
 
 
 def new_network(plan: Plan, purpose: str = "model") -> Network:
     with seeded(plan.config.seed, purpose):
         module = build_module(plan.model, plan.inputs)
+        _materialise(module, plan)
+        plan.init.apply(module)
     return Network(module, plan.device)
+
+
+def _materialise(module: nn.Module, plan: Plan) -> None:
+    """Lazy layers take their sizes from their first batch."""
+    if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
+        feed = Feed(plan, module)
+        module.to(plan.device).eval()(feed.finished(feed.fetch(np.zeros(2, np.int64))[0]))
 
 
 def new_clients(plan: Plan, network: Network, feed: Feed) -> tuple[Clients, str]:
     """The clients, and a note if they must train in a loop. Raises if the model does not fit."""
     x, y = feed.fetch(np.arange(4).reshape(2, 2) % len(feed.y))
     ones = torch.ones_like(y)
-    trial = engines.Minibatch(feed.finished(x), y, ones / 2, ones.bool(), ones[:, 0])
-    engine, reason = engines.choose(network, trial, len(plan.data.classes), plan.config.batched)
+
+    def attempt() -> tuple[engines.Loop, str]:
+        trial = engines.Minibatch(feed.finished(x), y, ones / 2, ones.bool(), ones[:, 0])
+        return engines.choose(network, trial, len(plan.data.classes), plan.config.batched)
+
+    try:
+        engine, reason = attempt()
+    except PhalanxError as error:
+        feed.planar = plan.data.kind == "image" and plan.data.shape[0] == 1
+        try:  # N × H × W arrays were given a channel, but they may be sequences.
+            engine, reason = attempt()
+        except PhalanxError:
+            raise error from None
     note = reason and f"Clients train in a loop, as the model cannot be batched: {reason}."
-    return Clients(network, engine, plan.config, _activations(network, trial.x[0])), note
+    return Clients(network, engine, plan.config, _activations(network, feed.finished(x)[0])), note
 
 
 def _activations(network: Network, x: Tensor) -> int:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from phalanx._backends.arrays import Indices
 from phalanx._backends.sources import Dense, Source
 from phalanx._intake import sound_rows
 from phalanx._stack import Stack
-from phalanx._training.evaluation import Examiner
+from phalanx._training.continual import Curriculum
+from phalanx._training.evaluation import THRESHOLD, Examiner
 from phalanx._training.feed import Feed
 from phalanx._training.lessons import Lessons
 from phalanx._training.plan import Plan
@@ -42,6 +44,7 @@ class Progress:
     defence: dict[str, Any] | None = None
     attack: dict[str, Any] | None = None
     last_change: Tensor | None = None
+    memory: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Simulation:
@@ -52,14 +55,17 @@ class Simulation:
         self.tasks = plan.divide()
         self.rounds = plan.rounds
         self.backend = _backends.select(plan.device)
-        self.feed = Feed(plan.data, plan.device)
         self.network = new_network(plan)
+        self.feed = Feed(plan, self.network.module)
         self.clients, note = new_clients(plan, self.network, self.feed)
         self.root = self.clients.lone()
         self.notes = [note] if note else []
         self.server = Server(self.network, plan.config)
         self.lessons = Lessons(plan, self.feed, self.tasks)
+        self.curriculum = Curriculum(self.lessons, self.clients, self.progress.memory)
         self.test = Examiner(plan.data.test, self.feed, self.network)
+        validation = plan.data.validation
+        self.validation = Examiner(validation, self.feed, self.network) if validation else None
 
     @property
     def done(self) -> bool:
@@ -76,6 +82,9 @@ class Simulation:
         within = (progress.index - 1) % config.rounds + 1
         if progress.diverged or within == config.rounds or within % (config.eval_every or 1) == 0:
             progress.history.append({"round": progress.index, **self._evaluate(), **found})
+        if within == config.rounds and not self.done:
+            self.curriculum.end_task(progress.index // config.rounds - 1)
+            self._forget()
 
     def _cohort(self) -> Indices:
         plan = self.plan
@@ -88,7 +97,7 @@ class Simulation:
         """The round itself. Returns the single numbers that attack and defence measured."""
         plan, progress, ids = self.plan, self.progress, cohort.tolist()
         updates = self.clients.train(
-            self.lessons.assign(cohort, progress.index, progress.last_change)
+            self.curriculum.assign(cohort, progress.index, progress.last_change)
         )
         clean = Stack._over(self._source(updates), ids)
         if 2 * np.isfinite(clean._squares()).sum() <= len(cohort):
@@ -103,7 +112,7 @@ class Simulation:
         reference = None
         if plan.defence._needs_reference:
             reference = self._source(self.root.train(self.lessons.assign_server(progress.index)))
-        shares = np.zeros(len(cohort), np.float32)
+        shares, distils = np.zeros(len(cohort), np.float32), self.curriculum.distils(progress.index)
         try:
             if len(bad) == len(cohort):
                 raise TooFewUpdatesError("Every update was rejected.")
@@ -117,17 +126,19 @@ class Simulation:
                 weights=weights,
                 base=base,
                 reference=reference,
-                explain=self.config.explain,
+                explain=self.config.explain or distils,
             )
         except TooFewUpdatesError:
             progress.skipped += 1
         else:
             aggregate = arrays.to_tensor(outcome.row.values()[0])
-            if self.config.explain:
+            if outcome.explain:
                 shares[:] = list(outcome.influence(ids).values())
             progress.defence = outcome.state
             found |= outcome.measurements
             progress.last_change = self.server.apply(aggregate)
+            if distils:
+                self._distil(stack, dict(zip(ids, shares * len(ids), strict=True)))
             for name, values in self.clients.counters.items():
                 self.network.counters[name].copy_(values.long().median(dim=0).values)
             self._note_flagged(outcome.measurements.get("fldetector/flagged"))
@@ -139,6 +150,18 @@ class Simulation:
             k: v for k, v in scalars.items() if isinstance(v, int | float) and abs(v) < np.inf
         }
         return {"rejected": len(bad), **numbers}
+
+    def _distil(self, sent: Stack, relative_shares: dict[Any, float]) -> None:
+        """Clients that the rule distrusted do not teach, or they would get round it."""
+        flat = self.network.flat
+        before = flat - self.progress.last_change
+
+        def weights(row: int) -> Tensor:
+            return before + arrays.to_tensor(sent[row]).to(flat.dtype) if row >= 0 else before
+
+        rows = [k for k, key in enumerate(sent.ids or ()) if relative_shares[key] >= THRESHOLD]
+        self.curriculum.distil(self.progress.index, [partial(weights, k) for k in (*rows, -1)])
+        self.progress.last_change = flat - before
 
     def _note_flagged(self, flagged: list[int] | None) -> None:
         if not flagged or self.progress.flagged:
@@ -169,7 +192,7 @@ class Simulation:
             defence=prober(
                 plan.defence, plan.f, progress.defence, seed, base, clean, weights=weights
             ),
-            defence_name=plan.defence.rule.name,
+            defence_name="" if plan.defence.stages else plan.defence.rule.name,
             base=self.backend.asarray(self.network.flat),
             last_change=None if change is None else self.backend.asarray(change),
             fresh_model=lambda: new_network(plan, "decoy").flat,
@@ -187,4 +210,19 @@ class Simulation:
         if self.progress.diverged:
             return {"accuracy": 1 / len(self.plan.data.classes), "loss": None, "diverged": True}
         correct = predictions == self.test.labels
-        return {"accuracy": float(correct.mean()), "loss": float(losses.mean())}
+        found: dict[str, Any] = {"accuracy": float(correct.mean()), "loss": float(losses.mean())}
+        if self.config.tasks is not None:
+            found["task"] = (self.progress.index - 1) // self.config.rounds + 1
+            found["task_accuracies"] = [float(correct[task.test].mean()) for task in self.tasks]
+        if self.validation is not None:
+            agree = self.validation.examine()[0] == self.validation.labels
+            found["validation_accuracy"] = float(agree.mean())
+        if backdoor := self.plan.campaign.backdoor:
+            stamped, _ = self.test.examine(
+                lambda x: self.lessons.trigger.stamp(x, backdoor._tested)
+            )
+            others = stamped[self.test.labels != backdoor.target]
+            found["backdoor_success"] = float(
+                (others == backdoor.target).sum() / max(len(others), 1)
+            )
+        return found

@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
 from phalanx import _seeds
+from phalanx._aggregate import Outcome
 from phalanx._backends import arrays
 from phalanx._backends.arrays import Array, Indices
 from phalanx._component import Component
@@ -29,8 +30,9 @@ class Scene:
     seed: int
     index: int
     budget: int
-    defence: Callable[[Stack], Array] | None = None
+    defence: Callable[[Stack], Outcome] | None = None
     defence_name: str = ""
+    """The rule's name, if no stage comes before it."""
     base: Array | None = None
     last_change: Array | None = None
     fresh_model: Callable[[], Array] | None = None
@@ -88,6 +90,9 @@ class View:
 
         It runs on frozen state, with a seed other than the server's.
         """
+        return self._try(vectors).row.values()[0]
+
+    def _try(self, vectors: Array) -> Outcome:
         self._require("defence")
         assert self._scene.defence is not None
         return self._scene.defence(self._scene.attacked(vectors))

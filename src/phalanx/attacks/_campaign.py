@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from phalanx import _seeds
-from phalanx._aggregate import close_state, defend, open_state
-from phalanx._backends.arrays import Array
+from phalanx._aggregate import Outcome, close_state, defend, open_state
 from phalanx._backends.sources import Dense, Source
 from phalanx._component import is_builtin, resolve_all
 from phalanx._intake import sound_rows
 from phalanx._stack import Stack
+from phalanx.attacks._backdoors import BadNets
 from phalanx.attacks._base import Attack, Scene, View
 from phalanx.errors import PhalanxError
 from phalanx.rules._base import State, Step
@@ -36,6 +36,10 @@ class Campaign:
     @property
     def idle(self) -> bool:
         return all(attack.name == "none" for attack in self.attacks)
+
+    @property
+    def backdoor(self) -> BadNets | None:
+        return next((attack for attack in self.attacks if isinstance(attack, BadNets)), None)
 
     def active(self, index: int) -> list[Attack]:
         return [attack for attack in self.attacks if attack._active(index)]
@@ -78,18 +82,18 @@ def prober(
     base: Source | None,
     clean: Stack,
     **options: Any,
-) -> Callable[[Stack], Array]:
+) -> Callable[[Stack], Outcome]:
     """The defence as attackers can try it: they know neither its seed nor its reference update,
     for which the clean mean stands in."""
     seed = _seeds.derive(seed, "probe")
     reference = clean._row(clean.mean()) if defence._needs_reference else None
     trusted = all(is_builtin(type(link)) for link in defence._links)
 
-    def probe(stack: Stack) -> Array:
+    def probe(stack: Stack) -> Outcome:
         stack, bad = sound_rows(stack)
         frozen = state if trusted else copy.deepcopy(state)
         rejected = dict.fromkeys(bad, "not finite")
-        outcome = defend(
+        return defend(
             defence,
             stack,
             f,
@@ -100,6 +104,5 @@ def prober(
             reference=reference,
             **options,
         )
-        return outcome.row.values()[0]
 
     return probe

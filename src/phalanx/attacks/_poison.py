@@ -91,7 +91,7 @@ def poison(
         base=model,
         last_change=change,
         defence=defence and prober(defence, budget, None, seed, intake.base, clean),
-        defence_name=defence.rule.name if defence else "",
+        defence_name=defence.rule.name if defence and not defence.stages else "",
     )
     step = campaign.strike(scene, state)
     forged: dict[Hashable, Array] = {}

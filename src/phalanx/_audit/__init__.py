@@ -1,0 +1,1 @@
+"""Trying to break a defence without training: its contract, and its worst input."""

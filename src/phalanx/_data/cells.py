@@ -1,0 +1,88 @@
+"""What the strings in a table's column stand for."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from phalanx._backends.arrays import Floats, Indices
+from phalanx._data.raw import strings
+
+MISSING = frozenset({"", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "-", "\\n"})
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?inf(inity)?", re.I)
+_MARKED = re.compile(r"([-+−]?)[$€£]?\s?([\d.,' \u00a0\u202f]*\d(?:[eE][-+]?\d+)?)\s?[%$€£]?")
+_GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_DOTTED = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
+
+
+class Column(NamedTuple):
+    """A column by its distinct values: row i holds `values[codes[i]]`."""
+
+    codes: Indices
+    values: NDArray[Any]
+    numbers: Floats
+    """NaN where a value is not a number."""
+    missing: NDArray[np.bool_]
+    counts: Indices
+
+    @classmethod
+    def of(cls, cells: NDArray[Any]) -> "Column":
+        codes, values = pd.factorize(cells)
+        numbers = np.array([float(v) if _NUMBER.fullmatch(v) else np.nan for v in values])
+        missing = np.array([v.lower() in MISSING for v in values], bool)
+        return cls(codes, values, numbers, missing, np.bincount(codes, minlength=len(values)))
+
+    @property
+    def filled(self) -> int:
+        return int(self.counts[~self.missing].sum())
+
+    @property
+    def distinct(self) -> int:
+        return int((~self.missing).sum())
+
+    @property
+    def words(self) -> NDArray[np.bool_]:
+        """The values that are neither numbers nor missing."""
+        return np.asarray(np.isnan(self.numbers) & ~self.missing)
+
+    @property
+    def numeric(self) -> bool:
+        """Nearly all numbers. The few words are then faults, unless they recur among few values,
+        as "4+" does beside 1, 2 and 3."""
+        words = self.counts[self.words]
+        graded = self.distinct <= 12 and len(words) > 0 and words.min() > 2
+        return self.filled > 0 and words.sum() <= 0.2 * self.filled and not graded
+
+    @property
+    def repetitive(self) -> bool:
+        return self.distinct <= max(self.filled // 2, 1)
+
+
+def plain_numbers(cells: NDArray[Any], decimal_comma: bool) -> NDArray[Any]:
+    """A column of numbers with decimal commas, thousands marks or units, in plain form.
+
+    1,234 is a thousand and more unless the file or the column shows that commas are decimal.
+    """
+    codes, values = pd.factorize(cells)
+    if not any(_MARKED.fullmatch(v) and not _NUMBER.fullmatch(v) for v in values):
+        return cells
+    matches = [_MARKED.fullmatch(value) for value in values]
+    others = np.array(
+        [not m and v.lower() not in MISSING for m, v in zip(matches, values, strict=True)]
+    )
+    if others[codes].mean() > 0.2:
+        return cells
+    digits = [re.sub(r"[' \u00a0\u202f]", "", m[2]) if m else "" for m in matches]
+    commas = [text for text in digits if "," in text]
+    grouped = all(_GROUPED.fullmatch(text) for text in commas)
+    decimal = bool(commas) and (not grouped or (decimal_comma and "." not in "".join(commas)))
+
+    def plain(value: str, match: re.Match[str] | None, text: str) -> str:
+        if decimal:
+            text = (text.replace(".", "") if _DOTTED.fullmatch(text) else text).replace(",", ".")
+        text = (match[1].replace("−", "-") if match else "") + text.replace(",", "")
+        return text if _NUMBER.fullmatch(text) else value
+
+    return strings(list(map(plain, values, matches, digits)))[codes]

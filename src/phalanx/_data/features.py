@@ -1,0 +1,191 @@
+"""From a table of strings to a model's input. Everything is fitted on the training rows alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phalanx._config import Config
+from phalanx._data import files, text
+from phalanx._data.cells import Column
+from phalanx._data.dataset import Kind
+from phalanx._data.delimited import position
+from phalanx._data.raw import Raw, strings
+from phalanx.errors import PhalanxError
+
+_MAX_CATEGORIES, _FEW = 100, 20
+
+
+class Encoder(Protocol):
+    kind: Kind
+    encoding: dict[str, Any]
+
+    def encode(self, raw: Raw) -> NDArray[Any]: ...
+
+
+def _cells(raw: Raw, name: str, names: Sequence[str]) -> NDArray[Any]:
+    """The training data's column `name`: by that name, or else in the same place."""
+    own = raw.columns or ()
+    if set(names) <= set(own) or (name in own and len(own) != len(names)):
+        return raw.x[:, own.index(name)]
+    if len(own) == len(names) and not (set(own) & set(names)) - set(map(str, range(len(own) + 1))):
+        return raw.x[:, names.index(name)]
+    if name in own:
+        return raw.x[:, own.index(name)]
+    raise PhalanxError(f"{raw.source} lacks the column {name!r}, which the training data has.")
+
+
+def _listed(raw: Raw, given: str | int | None) -> list[str]:
+    layout = list(raw.layout or raw.columns or ())
+    wanted = [] if given is None else str(given).split(",")
+    return [layout[position(raw.source, layout, each)] for each in wanted]
+
+
+def fit(train: Sequence[Raw], config: Config, notes: list[str]) -> Encoder:
+    names, ignored = train[0].columns or (), _listed(train[0], config.ignore_columns)
+    columns = {
+        name: Column.of(np.concatenate([_cells(raw, name, names) for raw in train]))
+        for name in names
+        if name not in ignored
+    }
+    prose = [name for name in _listed(train[0], config.text_columns) if name in columns]
+    prose = prose or _prose(columns)
+    encoder = _Text(train, names, prose, config, notes) if prose else _Table(names, columns, notes)
+    if not encoder.encoding["columns"]:
+        raise PhalanxError(
+            f"{train[0].source} has no usable column: each is empty, ignored, or different in "
+            "nearly every row. If it holds text, give --text-columns."
+        )
+    if unused := [name for name in names if name not in encoder.encoding["columns"]]:
+        why = "are not text" if prose else "are empty, or different in most rows"
+        notes.append(f"Left out the columns {unused}, which were ignored or {why}.")
+    return encoder
+
+
+def _prose(columns: dict[str, Column]) -> list[str]:
+    """The columns to read as text; none if this is a table that merely has names or remarks."""
+    filled = {name: column for name, column in columns.items() if column.filled}
+    wordy = {name: column for name, column in filled.items() if not column.numeric}
+    if len(wordy) == len(filled) == 1:
+        return list(wordy)
+    lengths = {
+        name: text.words_per_text(column.values[~column.missing][:2000].tolist())
+        for name, column in wordy.items()
+        if column.distinct > _FEW or not column.repetitive
+    }
+    full = [
+        length
+        for name, length in lengths.items()
+        if 2 * wordy[name].filled > len(wordy[name].codes)
+    ]
+    if max(full, default=0) < (2.5 if len(filled) - len(wordy) <= 1 else 8):
+        return []
+    return [name for name, length in lengths.items() if length >= 2]
+
+
+class _Text:
+    kind: Kind = "text"
+
+    def __init__(
+        self,
+        train: Sequence[Raw],
+        names: Sequence[str],
+        used: list[str],
+        config: Config,
+        notes: list[str],
+    ) -> None:
+        self.names, self.used, self.length, self.notes = names, used, config.length, notes
+        if config.vocabulary is not None:
+            self.vocabulary = text.Vocabulary.read(Path(config.vocabulary))
+        else:
+            texts = [joined for raw in train for joined in self._joined(raw)]
+            unit = text.suitable_unit(texts) if config.tokens == "auto" else config.tokens
+            limits = config.vocabulary_size, config.min_frequency
+            self.vocabulary = text.Vocabulary.fit(texts, unit, *limits)
+        size = len(self.vocabulary.tokens)
+        if not size:
+            raise PhalanxError(f"No token of {train[0].source} is frequent enough to be kept.")
+        self.encoding: dict[str, Any] = {
+            "columns": used,
+            "length": self.length,
+            "size": size + 2,
+            "vocabulary": self.vocabulary.to_dict(),
+        }
+        notes.append(f"Text from the columns {used}: {size:,} {self.vocabulary.unit} tokens.")
+
+    def _joined(self, raw: Raw) -> list[str]:
+        columns = [_cells(raw, name, self.names) for name in self.used]
+        return [" ".join(filter(None, row)) for row in zip(*columns, strict=True)]
+
+    def encode(self, raw: Raw) -> NDArray[Any]:
+        files.check_size(Path(raw.source), 8 * len(raw) * self.length, files.size_limit())
+        rows, cut = self.vocabulary.encode(self._joined(raw), self.length)
+        if cut:
+            self.notes.append(
+                f"{raw.source}: {cut:,} of {len(raw):,} texts are cut to --length {self.length}."
+            )
+        return rows
+
+
+class _Table:
+    """Numbers are standardised and categories one-hot. A missing cell gets the mean or the
+    commonest category, and a category not seen in training gets zeros."""
+
+    kind: Kind = "table"
+
+    def __init__(self, names: Sequence[str], columns: dict[str, Column], notes: list[str]) -> None:
+        self.names, self.notes = names, notes
+        self.columns: dict[str, dict[str, Any]] = {}
+        numeric, self.width = [], 0
+        for name, column in columns.items():
+            if column.numeric:
+                values = column.numbers[column.codes]
+                values = values[abs(values) < 1e150]
+                mean, std = (values.mean(), values.std()) if len(values) else (0.0, 0.0)
+                varies = std > 1e-12 * abs(mean)
+                self.columns[name] = {"mean": float(mean), "std": float(std) if varies else 1.0}
+                numeric.append(self.width)
+                self.width += 1
+            elif column.filled and (column.repetitive or column.distinct <= _FEW):
+                seen = column.values[~column.missing], column.counts[~column.missing]
+                ranked = [
+                    v for v, _ in sorted(zip(*seen, strict=True), key=lambda p: (-p[1], p[0]))
+                ]
+                self.columns[name] = {"categories": ranked[:_MAX_CATEGORIES]}
+                self.width += len(ranked[:_MAX_CATEGORIES])
+                if len(ranked) > _MAX_CATEGORIES:
+                    notes.append(f"Column {name!r} keeps its {_MAX_CATEGORIES} commonest values.")
+        self.encoding: dict[str, Any] = {"columns": self.columns, "numeric": numeric}
+        notes.append(
+            f"{len(numeric)} numeric and {len(self.columns) - len(numeric)} categorical columns "
+            f"make {self.width} features."
+        )
+
+    def encode(self, raw: Raw) -> NDArray[Any]:
+        files.check_size(Path(raw.source), 4 * len(raw) * self.width, files.size_limit())
+        parts, imputed = [], 0
+        for name, fitted in self.columns.items():
+            column = Column.of(_cells(raw, name, self.names))
+            imputed += len(raw) - column.filled
+            if "categories" in fitted:
+                values = np.where(column.missing, fitted["categories"][0], column.values)
+                encoded = values[:, None] == strings(fitted["categories"])
+            else:
+                encoded = np.where(
+                    column.missing, 0, (column.numbers - fitted["mean"]) / fitted["std"]
+                )
+                if (bad := ~(abs(encoded) < 1e30)).any():
+                    row = int(bad[column.codes].argmax())
+                    raise PhalanxError(
+                        f"{raw.where(row)}: {column.values[column.codes[row]][:40]!r} in the "
+                        f"numeric column {name!r} is not a finite number. Correct it, empty the "
+                        "cell, or give --ignore-columns."
+                    )
+            parts.append(encoded.astype(np.float32)[column.codes])
+        if imputed:
+            self.notes.append(
+                f"{raw.source}: filled {imputed:,} missing cells of {len(raw):,} rows."
+            )
+        return np.column_stack(parts)

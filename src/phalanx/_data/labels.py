@@ -1,0 +1,77 @@
+"""From labels of any kind to class numbers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from phalanx._backends.arrays import Indices
+from phalanx._data.raw import Raw, strings
+from phalanx.errors import PhalanxError
+
+_FEW = 20
+
+
+def tidy(raw: Raw, notes: list[str]) -> Raw:
+    """Whole numbers become integers, however they are written. Rows without a label go."""
+    if raw.labels is None or raw.labels.dtype.kind == "i":
+        return raw
+    from phalanx._data.cells import Column
+
+    column = Column.of(raw.labels)
+    what = f"The label column {raw.label!r} of {raw.source}" if raw.label else f"{raw.source}'s y"
+    mend = " Name the right one with --label-column." if raw.label else ""
+    missing = column.missing & (column.values != "-")
+    if 2 * column.counts[missing].sum() > len(raw):
+        raise PhalanxError(f"{what} is empty in most rows.{mend}")
+    if raw.label and column.distinct > _FEW and column.distinct > 0.7 * column.filled:
+        raise PhalanxError(
+            f"{what} has {column.distinct:,} different values in {len(raw):,} rows, so it does "
+            f"not name classes.{mend}"
+        )
+    whole = (abs(column.numbers) < 2**53) & (column.numbers == column.numbers.round())
+    if column.numeric and column.distinct > 2 and not (whole | missing).all():
+        row = int((~whole & ~missing)[column.codes].argmax())
+        raise PhalanxError(
+            f"{raw.where(row)}: the label {raw.labels[row][:40]!r} stands among numbers, but is "
+            f"not a whole one. Labels name classes.{mend}"
+        )
+    pairs = zip(column.values, column.numbers, whole, strict=True)
+    values = strings([str(int(number)) if fits else value for value, number, fits in pairs])
+    raw = replace(raw, labels=values[column.codes])
+    if (empty := missing[column.codes]).any():
+        notes.append(
+            f"Left out {empty.sum():,} rows without a label, the first at "
+            f"{raw.where(int(empty.argmax()))}."
+        )
+        raw = raw.take(~empty)
+    assert raw.labels is not None
+    return replace(raw, labels=raw.labels.astype(np.int64)) if (whole | missing).all() else raw
+
+
+def number(raws: Sequence[Raw]) -> tuple[tuple[str, ...], list[Indices]]:
+    """The classes of all the parts, in sorted order, and each part's class numbers."""
+    labels = [raw.labels for raw in raws if raw.labels is not None]
+    names = next((raw.names for raw in raws if raw.names), None)
+    counted = [y.dtype.kind == "i" and y.min() >= 0 and y.max() < len(names or ()) for y in labels]
+    if names and all(counted):
+        return names, labels
+    if any(y.dtype.kind != "i" for y in labels):
+        labels = [
+            np.array(names)[y] if names and fits else y.astype(str)
+            for y, fits in zip(labels, counted, strict=True)
+        ]
+    classes = np.unique(np.concatenate(labels))
+    return tuple(map(str, classes)), [np.searchsorted(classes, y) for y in labels]
+
+
+def held_out(labels: np.typing.ArrayLike, share: float, rng: np.random.Generator) -> Indices:
+    """A stratified sample of about `share` of the rows, which leaves every class one at least."""
+    codes = np.unique(labels, return_inverse=True)[1]
+    counts, draws = np.bincount(codes), rng.random(len(codes))
+    order = np.lexsort((draws, codes))
+    ranks = np.empty(len(codes))
+    ranks[order] = np.arange(len(codes)) - np.repeat(np.cumsum(counts) - counts, counts)
+    spare = np.flatnonzero(ranks < counts[codes] - 1)
+    turns = np.lexsort((draws[spare], (ranks[spare] + 0.5) / counts[codes[spare]]))
+    return np.sort(spare[turns[: max(1, round(share * len(codes)))]])

@@ -1,0 +1,158 @@
+"""Data that is numbers already: arrays, torch data sets and `.npz` files."""
+
+import io
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phalanx._backends import arrays
+from phalanx._data import files
+from phalanx._data.bundle import Entry
+from phalanx._data.raw import Options, Parts, Raw, strings
+from phalanx.errors import PhalanxError
+
+PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
+    ("val", "valid", "validation", "dev", "eval"), "validation"
+)
+_ROLES = (
+    dict.fromkeys(("x", "images", "image", "data", "features", "inputs", "arr_0"), "x")
+    | dict.fromkeys(("y", "labels", "label", "target", "targets", "arr_1"), "y")
+    | dict.fromkeys(("users", "user"), "users")
+)
+_CHANNELS = (1, 3, 4)
+
+
+def from_arrays(
+    source: str, x: Any, y: Any, options: Options, names: Any = None, users: Any = None
+) -> Raw:
+    try:
+        x = arrays.to_host(x)
+    except ValueError:
+        raise PhalanxError(f"The rows of {source} differ in shape.") from None
+    if not x.ndim or not x.size:
+        raise PhalanxError(f"{source} holds no rows.")
+    if y is None and options.labelled:
+        raise PhalanxError(f"{source} holds no labels.")
+    labels = _labels(source, arrays.to_host(y), len(x)) if options.labelled else None
+    if users is not None:
+        users = _labels(source, np.asarray(users), len(x)).astype(str)
+    if names is not None:
+        names = tuple(n.decode() if isinstance(n, bytes) else str(n) for n in np.ravel(names))
+    if x.dtype.kind in "USO" and all(isinstance(cell, str) for cell in x.flat) and x.ndim == 1:
+        return Raw(source, strings(x.tolist())[:, None], labels, ("text",), None, names, users)
+    return Raw(source, _inputs(source, x, options), labels, None, None, names, users)
+
+
+def _labels(source: str, y: NDArray[Any], count: int) -> NDArray[Any]:
+    if y.ndim == 2 and y.shape[1] == 1:
+        y = y[:, 0]
+    elif y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+        y = y.argmax(axis=1)
+    if y.shape != (count,):
+        raise PhalanxError(
+            f"{source} has {count:,} rows, but labels of shape {y.shape}: give one for each row."
+        )
+    if y.dtype.kind in "biu":
+        return y.astype(np.int64)
+    return strings([v.decode() if isinstance(v, bytes) else str(v) for v in y.tolist()])
+
+
+def _inputs(source: str, x: NDArray[Any], options: Options) -> NDArray[Any]:
+    """Images become N × C × H × W, of bytes where they hold pixel values. Tables of whole numbers
+    stay whole, since they may be tokens."""
+    if not arrays.is_numeric(arrays.dtype_of(x)) or x.ndim > 4:
+        raise PhalanxError(
+            f"{source} holds {x.dtype} values of shape {x.shape}, not rows of numbers or images."
+        )
+    x = x[:, None] if x.ndim in (1, 3) else x
+    if x.ndim == 4 and x.shape[3] in _CHANNELS and x.shape[1] not in _CHANNELS:
+        x = x.transpose(0, 3, 1, 2)
+    if x.ndim == 2 and x.dtype.kind in "iu" and x.dtype != np.uint8:
+        return np.ascontiguousarray(x, np.int64)
+    if x.dtype == np.uint8:
+        return np.ascontiguousarray(x)
+    x = np.ascontiguousarray(arrays.cast(x, arrays.FLOAT32))
+    if not (sound := np.isfinite(x).reshape(len(x), -1).all(axis=1)).all():
+        raise PhalanxError(f"{source}, row {sound.argmin()} is not finite in float32.")
+    if x.ndim == 4 and x.min() >= 0 and 16 < x.max() <= 255 and (x == x.round()).all():
+        options.notes.append(f"{source} holds pixels from 0 to 255, which are scaled to [0, 1].")
+        return x.astype(np.uint8)
+    return x
+
+
+def from_objects(given: Any, options: Options) -> Parts:
+    """`(x, y)` arrays, a torch `Dataset` or any sequence of pairs, or inputs alone."""
+    if isinstance(given, tuple | list) and len(given) == 2 and not np.isscalar(given[1]):
+        return {"train": from_arrays("the arrays", given[0], given[1], options)}
+    if hasattr(given, "shape"):
+        return {"train": from_arrays("the array", given, None, options)}
+    if not hasattr(given, "__getitem__") and not hasattr(given, "__iter__"):
+        raise PhalanxError(
+            f"Data is a path, (x, y) arrays or a torch Dataset, not {type(given).__name__}."
+        )
+    indexed = hasattr(given, "__len__") and hasattr(given, "__getitem__")
+    items = [given[i] for i in range(len(given))] if indexed else list(given)
+    return {"train": from_pairs("the data set", items, options, getattr(given, "classes", None))}
+
+
+def from_pairs(source: str, items: Sequence[Any], options: Options, names: Any = None) -> Raw:
+    if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
+        raise PhalanxError(f"Every item of {source} must be one (input, label) pair.")
+    x, y = ([arrays.to_host(item[k]) for item in items] for k in (0, 1))
+    return from_arrays(source, x, y, options, names)
+
+
+def read_npz(entry: Entry, options: Options) -> Parts:
+    """Keys such as x and y, x_train and y_test, or train_images and val_labels."""
+    content = entry.read()
+    with files.reading(entry.source):
+        size = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(content)).infolist())
+        files.check_size(Path(entry.source), size, files.allowance_for(len(content)))
+        with np.load(io.BytesIO(content), allow_pickle=False) as archive:
+
+            def read(key: str | None) -> NDArray[Any] | None:
+                try:
+                    return None if key is None else np.asarray(archive[key])
+                except (ValueError, MemoryError) as error:
+                    raise PhalanxError(
+                        f"{entry.source}: {key!r} is damaged, or holds pickled objects, which are "
+                        f"never loaded ({error})."
+                    ) from None
+
+            keys = _keys(archive.files)
+            if not keys or any("x" not in roles for roles in keys.values()):
+                raise PhalanxError(
+                    f"{entry.source} holds {', '.join(archive.files) or 'nothing'}. Name the inputs "
+                    "x and the labels y, or x_train, y_train, x_test and y_test."
+                )
+            named = next((k for k in ("classes", "class_names") if k in archive.files), None)
+            used = {named, *(key for roles in keys.values() for key in roles.values())}
+            if unused := [key for key in archive.files if key not in used]:
+                options.notes.append(f"{entry.source}: left out the arrays {', '.join(unused)}.")
+            return {
+                part: from_arrays(
+                    entry.source,
+                    read(roles["x"]),
+                    read(roles.get("y")),
+                    options,
+                    read(named),
+                    read(roles.get("users")),
+                )
+                for part, roles in keys.items()
+            }
+
+
+def _keys(names: Sequence[str]) -> dict[str, dict[str, str]]:
+    found: dict[str, dict[str, str]] = {}
+    for name in names:
+        words = re.split(r"[_-](?!\d)", name.lower())
+        part = next((PARTS[word] for word in words if word in PARTS), "train")
+        rest = [word for word in words if word not in PARTS]
+        if len(rest) == 1 and rest[0] in _ROLES:
+            found.setdefault(part, {}).setdefault(_ROLES[rest[0]], name)
+    return found

@@ -1,0 +1,97 @@
+"""Pickles of arrays and plain containers. Nothing else in one is ever built or called."""
+
+import io
+import math
+import pickle
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phalanx._data.bundle import Entry
+from phalanx.errors import PhalanxError
+
+
+class _Dtype:
+    """NumPy's own `__setstate__` methods trust their input, so stand-ins take it instead."""
+
+    def __init__(self, code: Any, *_: Any) -> None:
+        self.dtype = np.dtype(_text(code))
+        if self.dtype.kind not in "biufSU":
+            raise pickle.UnpicklingError(f"it holds an array of {self.dtype} values")
+
+    def __setstate__(self, state: Any) -> None:
+        self.dtype = self.dtype.newbyteorder(_text(state[1]))  # type: ignore[call-overload]
+
+
+class _Array:
+    def __init__(self, *_: Any) -> None:
+        self.array: NDArray[Any] = np.empty(0)
+
+    def __setstate__(self, state: Any) -> None:
+        shape, dtype, fortran, content = state[-4:]
+        self.array = _from_buffer(content, dtype, shape, "F" if fortran else "C")
+
+
+def _text(value: Any) -> str:
+    return value.decode("ascii") if isinstance(value, bytes) else str(value)
+
+
+def _from_buffer(content: Any, dtype: _Dtype, shape: Any, order: Any = "C") -> NDArray[Any]:
+    content = content.encode("latin-1") if isinstance(content, str) else content
+    values = np.frombuffer(content, dtype.dtype, math.prod(shape))
+    return values.reshape(shape, order="F" if order == "F" else "C")
+
+
+def _latin(text: str, encoding: str) -> bytes:
+    """How Python 3 writes bytes in protocols 0 to 2."""
+    return text.encode("latin-1")
+
+
+_ADMITTED: dict[tuple[str, str], Any] = {
+    ("numpy", "dtype"): _Dtype,
+    ("numpy", "ndarray"): _Array,
+    ("numpy.core.multiarray", "_reconstruct"): _Array,
+    ("numpy.core.multiarray", "scalar"): lambda dtype, raw: _from_buffer(raw, dtype, ()).item(),
+    ("numpy.core.numeric", "_frombuffer"): _from_buffer,
+    ("_codecs", "encode"): _latin,
+    ("collections", "OrderedDict"): dict,
+    ("collections", "defaultdict"): lambda *_: {},
+    ("builtins", "list"): list,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        key = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins"), name
+        if key not in _ADMITTED:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is never run")
+        admitted = _ADMITTED[key]
+        # A wrapper of its own, since a pickle can set attributes on whatever it is handed.
+        return lambda *arguments: admitted(*arguments)
+
+
+def unpickle(source: str, content: bytes) -> Any:
+    budget = 2 * len(content)
+
+    def plain(value: Any) -> Any:
+        nonlocal budget
+        budget -= 1 + (value.array.size // 64 if isinstance(value, _Array) else 0)
+        if budget < 0:  # Shared references can make a small file stand for a huge tree.
+            raise pickle.UnpicklingError("it repeats its parts past the size limit")
+        if isinstance(value, dict):
+            return {_text(k) if isinstance(k, bytes) else k: plain(v) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return value.array if isinstance(value, _Array) else value
+
+    try:
+        return plain(_Unpickler(io.BytesIO(content), encoding="bytes").load())
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise PhalanxError(
+            f"{source} is not a pickle of arrays and plain containers: {error}."
+        ) from None
+
+
+def read_pickle(entry: Entry) -> Any:
+    return unpickle(entry.source, entry.read())

@@ -1,0 +1,50 @@
+"""The backdoor trigger that suits a data set."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from phalanx._data.dataset import Data
+
+PARTS = 4
+_CORNER = ((4, 2), (3, 3), (2, 4), (2, 2))
+"""Each pixel's row and column, counted back from the height and the width."""
+
+
+class Trigger:
+    """It has four parts: pixels near an image's corner, a table's last numeric features, or the
+    rarest tokens."""
+
+    def __init__(self, data: Data) -> None:
+        self.data = data
+
+    def stamp(self, x: Any, parts: tuple[int, ...] | None) -> Any:
+        """Write some parts into a tensor of rows. None is the whole trigger of `badnets`, which
+        for text is one token."""
+        if self.data.kind == "text":
+            tokens = [self._rare[part] for part in parts or (0,)][: x.shape[1]]
+            x[:, len(tokens) :] = x[:, : x.shape[1] - len(tokens)].clone()
+            x[:, : len(tokens)] = x.new_tensor(tokens)
+        else:
+            for part in parts or range(PARTS):
+                place, value = self._marks[part]
+                x[(..., *place)] = value
+        return x
+
+    @cached_property
+    def _rare(self) -> list[int]:
+        counts = np.bincount(self.data.train.x.ravel(), minlength=self.data.tokens)
+        rarest = sorted(range(2, len(counts)), key=lambda token: (counts[token], -token)) or [1]
+        return [rarest[part % len(rarest)] for part in range(PARTS)]
+
+    @cached_property
+    def _marks(self) -> list[tuple[tuple[int, ...], float]]:
+        x = self.data.train.x
+        if self.data.kind == "image":
+            bright = 1.0 if x.dtype == np.uint8 else float(x.max())
+            height, width = x.shape[-2:]
+            return [((max(height - i, 0), max(width - j, 0)), bright) for i, j in _CORNER]
+        last = (self.data.encoding.get("numeric") or range(x.shape[-1]))[-PARTS:]
+        columns = [last[part % len(last)] for part in range(PARTS)]
+        return [((column,), float(x[..., column].max())) for column in columns]

@@ -1,0 +1,128 @@
+"""Carrying out many plans: only those that are missing, each stored as soon as it is done."""
+
+import contextlib
+import logging
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from phalanx import _plugins
+from phalanx._atomic import WriteError
+from phalanx._console import progress_bar
+from phalanx._experiments import fingerprint
+from phalanx._experiments.results import Comparison, Run
+from phalanx._experiments.runner import execute
+from phalanx._experiments.settings import Request
+from phalanx._experiments.store import Store
+from phalanx._state import NewerFormatError
+from phalanx._training.plan import Plan
+from phalanx.errors import warn
+
+Failure = dict[str, Any]
+
+
+def attempt(plan: Plan, advance: Callable[[int], None], checkpoint: Path | None) -> Run | Failure:
+    try:
+        return execute(plan, advance, checkpoint)
+    except NewerFormatError:
+        raise
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+
+
+class Batch:
+    def __init__(self, plans: Sequence[Plan], request: Request) -> None:
+        self.request, self.store = request, None if request.out is None else Store(request.out)
+        self.plans = {fingerprint.fingerprint(plan): plan for plan in plans}
+        self.planned = {key: fingerprint.settings(plan) for key, plan in self.plans.items()}
+        self.runs: dict[str, Run] = {}
+        self.failed: list[Failure] = []
+        self.unsaved: list[Run] = []
+        self.computed = 0
+        if self.store is not None:
+            try:
+                self.store.begin(self.planned, [path.name for path in request.plugins])
+            except WriteError:
+                if not all(map(self.recall, self.plans)):
+                    raise
+
+    def recall(self, key: str) -> bool:
+        if self.store is not None and key not in self.runs and (run := self.store.load(key)):
+            self.runs[key] = run._under(self.planned[key])
+        return key in self.runs
+
+    def checkpoint(self, key: str) -> Path | None:
+        return None if self.store is None else self.store.checkpoint(key)
+
+    def record(self, key: str, outcome: Run | Failure) -> None:
+        """A run that the disk refuses stays in memory, and is offered again after each later one."""
+        config = self.planned[key]
+        if isinstance(outcome, Run):
+            self.runs[key] = replace(outcome, fingerprint=key, config=config)
+            self.computed += 1
+            self.unsaved += [self.runs[key]] if self.store is not None else []
+        else:
+            self.failed.append({"config": config, **outcome})
+            logging.getLogger("phalanx").warning(
+                f"{config['rule']} against {config['attack']}, seed {config['seed']}, failed: "
+                f"{outcome['error']}"
+            )
+        if self.store is None:
+            return
+        try:
+            while self.unsaved:
+                self.store.save(self.unsaved[0])
+                self.unsaved.pop(0)
+            if not isinstance(outcome, Run):
+                self.store.save_failure(key, self.failed[-1])
+        except WriteError as error:
+            warn(f"{error} Finished runs are kept in memory: free some space, and they are saved.")
+
+    def carry_out(self, progress: bool | None) -> Comparison:
+        missing = {key: plan for key, plan in self.plans.items() if not self.recall(key)}
+        rounds = sum(plan.rounds for plan in missing.values())
+        with progress_bar(f"{len(missing)} runs", rounds, progress) as advance:
+            if missing and (self.request.workers or self.request.scheduler):
+                self._on_cluster(missing, advance)
+            else:
+                self._here(missing, advance)
+        return self.result()
+
+    def result(self) -> Comparison:
+        return Comparison(
+            runs=[self.runs[key] for key in self.plans if key in self.runs],
+            computed=self.computed,
+            reused=len(self.runs) - self.computed,
+            failed=self.failed,
+            unsaved=len(self.unsaved),
+        )
+
+    def _here(self, missing: dict[str, Plan], advance: Callable[[int], None]) -> None:
+        """Runs that another process is busy with are put off, and then waited for."""
+        for wait in (False, True):
+            for key, plan in list(missing.items()):
+                claim = self.store.claim(key, wait) if self.store else contextlib.nullcontext(True)
+                with claim as granted:
+                    if not granted:
+                        continue
+                    if self.recall(key):
+                        advance(plan.rounds)
+                    else:
+                        self.record(key, attempt(plan, advance, self.checkpoint(key)))
+                    del missing[key]
+
+    def _on_cluster(self, missing: dict[str, Plan], advance: Callable[[int], None]) -> None:
+        from phalanx._experiments import cluster
+
+        request = self.request
+        with cluster.connected(request.workers, request.scheduler) as client:
+            local = request.scheduler is None
+            jobs = {k: (plan, self.checkpoint(k) if local else None) for k, plan in missing.items()}
+            with contextlib.closing(
+                cluster.spread(client, attempt, jobs, _plugins.SOURCES)
+            ) as done:
+                for key, outcome in done:
+                    self.record(key, outcome)
+                    advance(missing[key].rounds)

@@ -1,0 +1,67 @@
+"""What all figures share. They are drawn without pyplot, so no window and no global state."""
+
+import contextlib
+import io
+import itertools
+import textwrap
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+"""From Okabe and Ito's palette for colour-blind readers."""
+SHADES = "cividis"
+_STYLE: Any = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "phalanx",
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+}
+
+
+@contextlib.contextmanager
+def style() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser has other fonts.
+        yield
+
+
+def pens() -> Iterator[dict[str, Any]]:
+    """Lines differ in their marker as well as their colour, so that they survive grey print."""
+    dashes = (dash for dash in itertools.cycle(["-", "--", ":"]) for _ in COLOURS)
+    for colour, marker, dash in zip(itertools.cycle(COLOURS), itertools.cycle("os^Dvx"), dashes):
+        yield {"color": colour, "marker": marker, "linestyle": dash, "markersize": 3.5}
+
+
+def panels(count: int, height: float = 2.3, **shared: Any) -> tuple[Figure, list[Any]]:
+    columns = min(count, 3)
+    rows = -(-count // columns)
+    figure = Figure((max(3.0 * columns, 5.5), height * rows + 0.6), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    for spare in axes[count:]:
+        spare.remove()
+    return figure, axes[:count]
+
+
+def wrapped(name: object, width: int = 30) -> str:
+    """Long specs break after a + or before their brackets."""
+    text = str(name)
+    if len(text) > width:
+        text = text.replace("+", "+ ").replace("(", " (")
+    return "\n".join(textwrap.wrap(text, width, max_lines=4, placeholder="…"))
+
+
+def rendered(figure: Figure, kind: str) -> bytes:
+    content = io.BytesIO()
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    figure.savefig(content, format=kind, dpi=130, metadata=undated)
+    return content.getvalue()
