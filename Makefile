@@ -7,7 +7,7 @@ demo: install
 	@$(BIN)/phalanx compare
 
 test: install
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .

@@ -71,7 +71,7 @@ def _doctest_names(doctest_namespace):
     doctest_namespace.update(np=np, phalanx=phalanx)
 
 
-@pytest.fixture(params=["numba"])
+@pytest.fixture(params=["numba", "torch"])
 def backend(request, monkeypatch):
     monkeypatch.setenv("PHALANX_CPU_BACKEND", request.param)
     return request.param

@@ -8,9 +8,11 @@ from phalanx.errors import PhalanxError, PhalanxWarning, TooFewUpdatesError
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from phalanx import attacks, models, rules
+    from phalanx import attacks, models, rules, stats
+    from phalanx import flower as flower
     from phalanx._aggregate import Aggregation, aggregate
     from phalanx._catalogue import components
+    from phalanx._checkpoints.merge import aggregate_files
     from phalanx._data.partitions import partition
     from phalanx._experiments.audit import audit
     from phalanx._experiments.compare import compare
@@ -25,10 +27,11 @@ if TYPE_CHECKING:
     from phalanx.rules import chain
 
 # Names load on first use, so that `import phalanx` needs neither torch nor numba.
-_MODULES = ("attacks", "models", "rules")
+_MODULES = ("attacks", "flower", "models", "rules", "stats")
 _HOMES = {
     "Aggregation": "_aggregate",
     "aggregate": "_aggregate",
+    "aggregate_files": "_checkpoints.merge",
     "Layout": "_layout",
     "Stack": "_stack",
     "load_state": "_state",
@@ -59,6 +62,7 @@ __all__ = [
     "Stack",
     "TooFewUpdatesError",
     "aggregate",
+    "aggregate_files",
     "attacks",
     "audit",
     "chain",
@@ -73,6 +77,7 @@ __all__ = [
     "rules",
     "run",
     "save_state",
+    "stats",
 ]
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,19 +18,20 @@ class WriteError(PhalanxError):
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write to, which takes the place of `path` if the block succeeds."""
+    """Yields a path for a file or a flat folder, which becomes `path` if the block succeeds."""
     draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
+        for each in draft.iterdir() if draft.is_dir() else [draft]:
+            with each.open("rb+") as file:
+                os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
         raise WriteError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
 
 
 def write(path: Path, content: bytes | str) -> None:

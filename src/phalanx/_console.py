@@ -1,6 +1,7 @@
 """What goes to the terminal: results on standard output, everything else on standard error."""
 
 import contextlib
+import functools
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -37,12 +38,14 @@ def progress_bar(label: str, total: int, show: bool | None) -> Iterator[Callable
         if not hidden
         else contextlib.nullcontext() as bar
     ):
-        task = bar and bar.add_task(label, total=total)
-        yield lambda count: None if bar is None or task is None else bar.advance(task, count)
+        if bar is None:
+            yield lambda count: None
+        else:
+            yield functools.partial(bar.advance, bar.add_task(label, total=total))
 
 
 def jsonable(value: Any) -> Any:
-    """Plain lists, dicts and numbers. What is not finite becomes null, as JSON has no word for it."""
+    """Plain lists, dicts and numbers. What is not finite becomes null: JSON has no word for it."""
     if isinstance(value, dict):
         return {str(key): jsonable(item) for key, item in value.items()}
     if hasattr(value, "tolist"):

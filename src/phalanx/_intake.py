@@ -23,6 +23,10 @@ _VARIANCES = ("running_var", "moving_variance")
 _SCAN = 1 << 20
 
 
+class NotFiniteError(PhalanxError):
+    """A result does not fit its dtype."""
+
+
 class Intake:
     """One round's updates. `stack` holds those that passed every check, in the order of their
     ids, as differences from `base` if there is one."""
@@ -73,27 +77,25 @@ class Intake:
         layout = self.layout
         home = _backends.select(layout._device)
         outputs = [home.empty((s.size,), self.result_dtype(s)) for s in layout._vector]
-        row = self.with_base(row)
 
         def fill(span: Span) -> None:
-            for k, first, values in self.result_pieces(row, span, saturate):
+            for k, first, values in self.result_pieces(row.read(*span)[0], span, saturate):
                 outputs[k][first : first + len(values)] = arrays.place(values, home.device)
 
         row.backend.map(fill, row.spans())
         values = {slot.path: output for slot, output in zip(layout._vector, outputs, strict=True)}
         return layout._assemble(values | self.buffers())
 
-    def with_base(self, row: Source) -> Source:
-        return row if self.base is None else Shifted(row, self.base, 1.0)
-
     def result_dtype(self, slot: Slot) -> DType:
         return FLOAT64 if self.layout._integral else slot.dtype
 
     def result_pieces(
-        self, row: Source, span: Span, saturate: bool
+        self, block: Array, span: Span, saturate: bool
     ) -> list[tuple[int, int, Array]]:
         """One block of a result, as (leaf, first position in it, values in the leaf's dtype)."""
-        block, starts, pieces = row.read(*span)[0], self.layout._starts, []
+        starts, pieces = self.layout._starts, []
+        if self.base is not None:
+            block = block + self.base.read(*span)[0]
         for k, first, end in overlaps(starts, *span):
             slot = self.layout._vector[k]
             exact = block[starts[k] + first - span[0] : starts[k] + end - span[0]]
@@ -103,7 +105,7 @@ class Intake:
             values = arrays.cast(exact, dtype)
             if not arrays.all_finite(values):
                 if bool((exact != exact).any()) or not (saturate and arrays.all_finite(exact)):
-                    raise PhalanxError(
+                    raise NotFiniteError(
                         f"The result is not finite in {dtype}, the dtype of {label(slot.path)}: it "
                         "overflows, or the rule gave NaN. For a sum, send a wider dtype."
                     )
@@ -263,7 +265,7 @@ def _containers(node: Node | None) -> Hashable:
 
 
 def _agreed_ties(voters: list[dict[Path, Leaf]], peers: list[dict[Path, Leaf]]) -> dict[Path, Path]:
-    """Leaves that most voters hold in shared memory, and in which most clients send equal values."""
+    """Leaves that most voters hold in shared memory, and most clients send equal values in."""
     votes = Counter(tie for leaves in voters for tie in find_ties(leaves).items())
     ties = {
         alias: path

@@ -131,7 +131,7 @@ class Layout:
                 raise BadUpdateError(f"{label(path)} has shape {shape}, not {slot.shape}")
             pieces[path] = flat(array)
             if arrays.dtype_of(array) != slot.dtype:
-                pieces[path] = self._convert(pieces[path][:], slot)
+                pieces[path] = self._convert(pieces[path], slot)
         for alias, path in self._ties.items():
             if not same_values(leaves[alias].array, leaves[path].array):
                 raise BadUpdateError(f"{label(alias)} differs from {label(path)}, its tied twin")
@@ -152,6 +152,9 @@ class Layout:
         """A leaf of another dtype is welcome as long as its values fit the expected one."""
         if self._integral:
             return values
+        if isinstance(values, Deferred) and arrays.is_float(slot.dtype):
+            return _tree.Converted(values, slot.dtype)
+        values = values[:]
         converted = arrays.cast(values, slot.dtype)
         if arrays.is_float(slot.dtype):
             fits = arrays.all_finite(converted) or not arrays.all_finite(values)

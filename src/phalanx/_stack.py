@@ -2,7 +2,15 @@
 
 import operator
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
+)
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +21,7 @@ from phalanx._backends import arrays, passes
 from phalanx._backends.arrays import FLOAT64, Array, Floats, Indices
 from phalanx._backends.base import Backend, Mixing
 from phalanx._backends.sources import Dense, Mixed, Replaced, Source, WindowMean
+from phalanx._traces.lazy import Fields, FileArray, Selected
 from phalanx.errors import PhalanxError
 
 Trace = Callable[[Floats], Floats]
@@ -32,7 +41,7 @@ class Stack:
     """
 
     meta: dict[str, Any]
-    fields: dict[str, NDArray[Any]]
+    fields: MutableMapping[str, NDArray[Any]]
     ids: Sequence[Hashable] | None = None
     """The client behind each row, or None where rows no longer stand for single clients."""
     _array: Array = None
@@ -75,12 +84,18 @@ class Stack:
         return cls(array, fields=fields)
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> "Stack":
+    def open(
+        cls, path: str | os.PathLike[str], ragged: Literal["error", "truncate"] = "error"
+    ) -> "Stack":
         """Open a `.npy`, HDF5 (`.ets`, `.h5`) or `.trs` file. Rows are read when they are used."""
         from phalanx._traces.files import open_traces
 
-        array, meta, fields = open_traces(path)
-        return cls(array, meta, fields=fields)
+        array, meta, fields = open_traces(path, ragged)
+        if not arrays.is_numeric(arrays.dtype_of(array)):
+            raise PhalanxError(f"{path} holds {array.dtype} values, not real numbers.")
+        stack = cls(array, meta)
+        stack.fields = Fields(fields)
+        return stack
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -95,7 +110,7 @@ class Stack:
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        """One row for an integer; a stack for a slice, a mask or a list of rows; values for a pair."""
+        """A row for an integer, values for a pair, and a stack for a slice, a mask or a list."""
         if isinstance(index, tuple):
             return (self.values() if self._array is None else self._array)[index]
         if isinstance(index, int | np.integer):
@@ -104,6 +119,10 @@ class Stack:
         rows = np.arange(len(self))[index if isinstance(index, slice) else arrays.to_host(index)]
         if self._array is None:
             return self.take(rows)
+        if isinstance(self._array, FileArray):
+            stack = Stack(Selected(self._array, rows), self.meta)
+            stack.fields = Fields({k: lambda k=k: self.fields[k][rows] for k in self.fields})
+            return stack
         part = self._array[index if isinstance(index, slice) and (index.step or 1) > 0 else rows]
         return Stack(part, self.meta, fields={k: v[rows] for k, v in self.fields.items()})
 
@@ -122,13 +141,13 @@ class Stack:
         """Each row's Euclidean norm."""
         squares = self._squares()
         if np.isinf(squares).any():
-            return np.sqrt(passes.squares(self._source, None, _SHRINK)) / _SHRINK
+            return np.asarray(np.sqrt(passes.squares(self._source, None, _SHRINK)) / _SHRINK)
         return np.sqrt(squares)
 
     def distances(self, point: Array) -> Floats:
         """Each row's Euclidean distance to a vector."""
         row, scale = self._row(point), self._scale()
-        return np.sqrt(passes.squares(self._source, row, scale)) / scale
+        return np.asarray(np.sqrt(passes.squares(self._source, row, scale)) / scale)
 
     def dots(self, vector: Array) -> Floats:
         """Each row's inner product with a vector."""
@@ -155,7 +174,9 @@ class Stack:
         """Some rows, by position or by mask, without copying them."""
         chosen, n = np.arange(len(self), dtype=np.int64)[np.asarray(rows)], len(self)
         ids = None if self.ids is None else [self.ids[i] for i in chosen]
-        taken = self._derive(self._source.take(chosen), ids, lambda s: np.bincount(chosen, s, n))
+        taken = self._derive(
+            self._source.take(chosen), ids, lambda s: np.bincount(chosen, s, n).astype(float)
+        )
         if self._known and "squares" in self._known:
             taken._known = {"squares": self._known["squares"][chosen]}
         return taken
@@ -261,6 +282,8 @@ class Stack:
 
     def _scale(self) -> float:
         """A factor that keeps sums of squared distances finite."""
+        if self._backend.wide != FLOAT64:
+            return _SHRINK**0.25 if self._squares().max(initial=0.0) > 1e30 else 1.0
         wide = self._source.dtype == FLOAT64
         return _SHRINK if wide and self._squares().max(initial=0.0) > _HUGE**2 else 1.0
 
@@ -279,13 +302,6 @@ class Stack:
         if tuple(vector.shape) != self.shape[1:]:
             raise PhalanxError(f"Expected a vector of {self.shape[1]}, not {tuple(vector.shape)}.")
         return Dense(vector[None], self._backend)
-
-
-class FileArray:
-    """A two-dimensional array in a file: it has `shape` and `dtype`, and indexing reads it."""
-
-    shape: tuple[int, int]
-    dtype: arrays.DType
 
 
 def as_matrix(array: Array) -> Array:

@@ -41,6 +41,19 @@ class Deferred:
         return self[:].reshape(self.shape)
 
 
+class Converted(Deferred):
+    """A deferred leaf in another float type. What does not fit becomes infinite."""
+
+    def __init__(self, leaf: Deferred, dtype: arrays.DType) -> None:
+        self.leaf, self.shape, self.dtype = leaf, leaf.shape, dtype
+
+    def __len__(self) -> int:
+        return len(self.leaf)
+
+    def __getitem__(self, part: slice) -> Array:
+        return arrays.cast(self.leaf[part], self.dtype)
+
+
 class Leaf(NamedTuple):
     array: Array
     kind: str
@@ -85,7 +98,7 @@ def take_apart(tree: object) -> tuple[dict[Path, Leaf], Node | None]:
             raise BadUpdateError(f"the update is nested deeper than the limit of {MAX_DEPTH}")
         if budget < 0:
             raise BadUpdateError(f"the update has more parts than the limit of {MAX_NODES:,}")
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
+        items: Any = value.items() if isinstance(value, Mapping) else enumerate(value)
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             items = zip(value._fields, value, strict=True)
         children = {key: visit(child, (*path, key)) for key, child in items}

@@ -53,7 +53,7 @@ def _starts(subject: Subject, rng: np.random.Generator) -> Iterator[tuple[Floats
 
 
 def worst_input(subject: Subject) -> Witness:
-    """Hill climbing from the best few starts. It moves the honest rows as well as the attackers'."""
+    """Hill climbing from the best few starts. It moves honest rows as well as the attackers'."""
     rng = _seeds.stream(subject.seed, "audit", "kappa")
     found = [_measure(subject, x, bad) for x, bad in _starts(subject, rng)]
     leads = sorted(found, key=lambda witness: -witness.kappa)[:_CLIMBERS]

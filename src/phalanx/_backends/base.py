@@ -51,6 +51,16 @@ class Window(NamedTuple):
     nearest: int = 0
 
 
+class Sums(NamedTuple):
+    """Running float64 sums for groups of rows, each groups × columns. Values are taken from
+    `shift`, a group's first row where that is finite, so that a large offset cancels exactly."""
+
+    counts: Indices
+    shift: Array
+    first: Array
+    second: Array
+
+
 class Backend(ABC):
     """Methods named `add_*` add one block's part to `out`, a float64 array on the host."""
 
@@ -59,6 +69,8 @@ class Backend(ABC):
     device: str | None
     wide: DType
     """The widest float type that the device has."""
+    tile_values: int
+    """About how many values a pass that copies nothing should read at once."""
     block_values: int
     """About how many values a block should hold."""
 
@@ -99,8 +111,16 @@ class Backend(ABC):
         values at its edge share their places."""
 
     @abstractmethod
-    def moments(self, block: Block) -> tuple[Array, Array]:
-        """Each column's mean, and its sum of squared deviations."""
+    def exact(self, value: Array) -> Array:
+        """`value` in float64: on this device if it has that type, and otherwise on the host."""
+
+    @abstractmethod
+    def new_sums(self, groups: int, width: int) -> Sums: ...
+
+    @abstractmethod
+    def add_moments(self, array: Array, groups: Indices | None, sums: Sums) -> None:
+        """Add each row of an array or a block to its group; None is group 0, and -1 is none.
+        Integers are read as they are."""
 
     @abstractmethod
     def add_squares(self, block: Block, point: Array | None, scale: float, out: Floats) -> None:

@@ -109,8 +109,11 @@ def moments(source: Source) -> tuple[Array, Array]:
 
     def fill(span: Span) -> None:
         lo, hi = span
-        mean[lo:hi], total = backend.moments(source.block(lo, hi))
-        variance[lo:hi] = total / source.n
+        sums = backend.new_sums(1, hi - lo)
+        backend.add_moments(source.block(lo, hi), None, sums)
+        step = sums.first[0] / source.n
+        mean[lo:hi] = backend.asarray(sums.shift[0] + step)
+        variance[lo:hi] = backend.asarray((sums.second[0] / source.n - step * step).clip(min=0))
 
     backend.map(fill, source.spans())
     return mean, variance

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import phalanx
-from phalanx._cli import experiments
+from phalanx._cli import experiments, files
 from phalanx.errors import PhalanxError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 experiments.register(app)
+files.register(app)
 
 
 def _print_version(asked: bool) -> None:

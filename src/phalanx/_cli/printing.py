@@ -102,3 +102,33 @@ def components(found: dict[str, list[dict[str, Any]]]) -> None:
             print(f"  {item['spec']}" + (f"  [{listed}]" if listed else ""))
             print(_wrapped(item["description"].split("\n")[0], " " * 6))
         print()
+
+
+def merge(found: dict[str, Any]) -> None:
+    rows = [["file", "influence", "distance", "rejected because"]]
+    for name, share in found["influence"].items():
+        distance = f"{found['distance'][name]:.6g}" if name in found["distance"] else "-"
+        rows.append([name, f"{share:.4f}", distance, found["rejected"].get(name, "")])
+    print("\n".join(aligned(rows if found["rejected"] else [row[:3] for row in rows])))
+    if found["budget_exceeded"]:
+        print("More than f files were rejected, so the rule's promise does not hold.")
+    if found["weights_ignored"]:
+        print("The weights were ignored: they reach only a final mean.")
+    print(f"Wrote {found['out']}")
+
+
+def statistics(facts: dict[str, Any], found: dict[str, Any], written: list[Any]) -> None:
+    import numpy as np
+
+    fields = ", ".join(facts["fields"]) or "none"
+    print(f"{facts['rows']:,} rows of {facts['columns']:,} values; fields: {fields}\n")
+    rows = [["statistic", "shape", "least", "greatest", "largest in size at column"]]
+    for name, values in found.items():
+        known = values[~np.isnan(values)]
+        peak = np.nan_to_num(abs(values)).argmax() % facts["columns"]
+        extremes = (
+            [f"{known.min():.6g}", f"{known.max():.6g}", str(peak)] if known.size else ["-"] * 3
+        )
+        rows.append([name, " × ".join(map(str, values.shape)), *extremes])
+    print("\n".join(aligned(rows)))
+    print(f"Wrote {' and '.join(map(str, written))}" if written else "Give --out to save them.")

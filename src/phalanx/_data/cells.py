@@ -85,4 +85,4 @@ def plain_numbers(cells: NDArray[Any], decimal_comma: bool) -> NDArray[Any]:
         text = (match[1].replace("−", "-") if match else "") + text.replace(",", "")
         return text if _NUMBER.fullmatch(text) else value
 
-    return strings(list(map(plain, values, matches, digits)))[codes]
+    return np.asarray(strings(list(map(plain, values, matches, digits)))[codes])

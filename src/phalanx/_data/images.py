@@ -34,7 +34,7 @@ def _open(entry: Entry, size: tuple[int, int] | None = None, mode: str = "") -> 
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # Converting would clip 16-bit values, not scale them.
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return np.atleast_3d(image.convert(mode).resize(size)).transpose(2, 0, 1)
+            return np.atleast_3d(np.asarray(image.convert(mode).resize(size))).transpose(2, 0, 1)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         reason = "its format is unknown" if "cannot identify" in str(error) else error
         raise PhalanxError(f"Cannot read the image {entry.source}: {reason}.") from None

@@ -127,8 +127,8 @@ def read_npz(entry: Entry, options: Options) -> Parts:
             keys = _keys(archive.files)
             if not keys or any("x" not in roles for roles in keys.values()):
                 raise PhalanxError(
-                    f"{entry.source} holds {', '.join(archive.files) or 'nothing'}. Name the inputs "
-                    "x and the labels y, or x_train, y_train, x_test and y_test."
+                    f"{entry.source} holds {', '.join(archive.files) or 'nothing'}. Name the "
+                    "inputs x and the labels y, or x_train, y_train, x_test and y_test."
                 )
             named = next((k for k in ("classes", "class_names") if k in archive.files), None)
             used = {named, *(key for roles in keys.values() for key in roles.values())}

@@ -21,7 +21,7 @@ class _Dtype:
             raise pickle.UnpicklingError(f"it holds an array of {self.dtype} values")
 
     def __setstate__(self, state: Any) -> None:
-        self.dtype = self.dtype.newbyteorder(_text(state[1]))  # type: ignore[call-overload]
+        self.dtype = self.dtype.newbyteorder(_text(state[1]))  # type: ignore[arg-type]
 
 
 class _Array:

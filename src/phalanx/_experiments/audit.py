@@ -30,12 +30,13 @@ _FIRST = [
     "fang_trim",
     "sign_flip+adaptive(aim='own')",
     "fang_krum",
-    "adaptive(memory=0)",
+    "adaptive(memory=0.8)",
+    "label_flip+adaptive(aim='own', memory=0.9)",
 ]
 """A small budget goes to these, which most often do the greatest harm."""
 _LAST = [
-    "adaptive(aim='drift', memory=1)",
-    "adaptive(aim='principal', memory=1)",
+    "adaptive(aim='drift')",
+    "adaptive(aim='principal')",
     "adaptive(aim='random')",
     "ipm(epsilon='search')",
     "alie(z='search')",

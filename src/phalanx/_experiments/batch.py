@@ -57,7 +57,7 @@ class Batch:
         return None if self.store is None else self.store.checkpoint(key)
 
     def record(self, key: str, outcome: Run | Failure) -> None:
-        """A run that the disk refuses stays in memory, and is offered again after each later one."""
+        """A run that the disk refuses stays in memory, and is offered again after the next."""
         config = self.planned[key]
         if isinstance(outcome, Run):
             self.runs[key] = replace(outcome, fingerprint=key, config=config)

@@ -106,7 +106,7 @@ class Clients:
         )
 
     def train(self, work: Assignment) -> Tensor:
-        """One row for each client. The rows are valid until the next call, and must not be changed."""
+        """One row for each client. They are valid until the next call, and must not be changed."""
         network, config, count = self.network, self.config, len(work.clients)
         extras = work.penalty or work.frozen or config.weight_decay or network.counters
         simple = config.optimizer == "sgd" and not extras and network.size == len(network.flat)
@@ -159,7 +159,7 @@ class Clients:
         weights, gradients = own[:, :size], own.new_empty(len(own), size)
         adam = Adam(gradients) if config.optimizer == "adam" else None
         stateless = size == len(network.flat) and not network.counters
-        for step, busy in enumerate((work.rows[part] >= 0).any(axis=2).T):
+        for step, busy in enumerate(work.rows[part].max(axis=2).T >= 0):
             if not busy.any():
                 break
             at = None if step == 0 and stateless else local

@@ -57,8 +57,8 @@ def build_module(model: Any, inputs: Inputs) -> nn.Module:
         needed = [p for p in parameters if p.default is p.empty and "VAR" not in p.kind.name]
         if len(needed) > 2:
             raise PhalanxError(
-                "A model factory takes no argument, one (a phalanx.models.Inputs) or two (the shape "
-                f"of one row, and the number of classes), not {', '.join(p.name for p in needed)}."
+                "A model factory takes no argument, one (a phalanx.models.Inputs) or two (a row's "
+                f"shape and the number of classes), not {', '.join(p.name for p in needed)}."
             )
         module = model(*[(), (inputs,), (inputs.shape, inputs.classes)][len(needed)])
     if not isinstance(module, nn.Module):

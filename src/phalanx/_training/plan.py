@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from phalanx import _seeds
 from phalanx._backends.arrays import Indices
+from phalanx._backends.device import checked_device
 from phalanx._component import Component, resolve
 from phalanx._config import Config
 from phalanx._data.dataset import Data
@@ -43,7 +43,7 @@ class Plan:
         self.defence, self.campaign = as_chain(config.rule), Campaign.of(config.attack)
         self.schedule = resolve(Schedule, config.schedule)
         self.model = resolve_model(config.model, data.kind)
-        self.device = _device(config.device)
+        self.device = checked_device(config.device)
         self.init, self.method = (
             resolve(Initialisation, config.init),
             resolve(Method, config.continual),
@@ -103,7 +103,7 @@ class Plan:
         )
 
     def surrogate_rows(self) -> Indices:
-        """CFeD's unlabelled rows: the file's, which follow the training rows, or a tenth of those."""
+        """CFeD's unlabelled rows: the file's, after the training rows, or a tenth of those."""
         count, rng = len(self.data.train), _seeds.stream(self.config.seed, "surrogate")
         if self.data.surrogate is not None:
             return count + rng.permutation(len(self.data.surrogate))
@@ -123,7 +123,10 @@ class Plan:
         if isinstance(self.method, CFeD) and data.surrogate is None:
             owners[0] = owners[0].copy()
             owners[0][self.surrogate_rows()] = -1
-        if count > 1 and (empty := np.setdiff1d(range(count), np.intersect1d(*owners))).size:
+        if (
+            count > 1
+            and (empty := np.setdiff1d(np.arange(count), np.intersect1d(owners[0], owners[1]))).size
+        ):
             raise PhalanxError(f"Task {empty[0] + 1} has no training rows, or no test rows.")
         return [self._task(k, *(np.flatnonzero(own == k) for own in owners)) for k in range(count)]
 
@@ -197,12 +200,6 @@ def _cohort(per_round: float | None, clients: int) -> int:
     if per_round is not None and per_round > clients:
         raise PhalanxError(f"per_round={per_round} is more than the {clients} clients.")
     return per_round or clients
-
-
-def _device(name: Any) -> torch.device:
-    if str(name) != "cpu":
-        raise PhalanxError(f"The device {name!r} is not available: use cpu.")
-    return torch.device("cpu")
 
 
 def _plain(value: Any) -> Any:

@@ -154,6 +154,7 @@ class Simulation:
     def _distil(self, sent: Stack, relative_shares: dict[Any, float]) -> None:
         """Clients that the rule distrusted do not teach, or they would get round it."""
         flat = self.network.flat
+        assert self.progress.last_change is not None
         before = flat - self.progress.last_change
 
         def weights(row: int) -> Tensor:

@@ -42,14 +42,14 @@ class Adaptive(Attack, name="adaptive"):
     splits of the attackers into groups; between, it adjusts the scale.
 
     Shifts that point anywhere cancel over rounds, so harm is the shift along the held course.
-    `aim` sets that course: "drift" follows the shifts won so far, "undo" opposes the honest
-    clients' progress, "random" keeps random signs, "principal" keeps to the top component, and
-    "own" follows the attackers' own updates, as in `label_flip+adaptive(aim='own')`. "shift"
-    holds no course, and takes the longest shift in each round.
+    `aim` sets that course: "undo" opposes the honest clients' progress, "drift" follows the shifts
+    won so far, "random" keeps random signs, "principal" keeps to the top component, and "own"
+    follows the attackers' own updates, as in `label_flip+adaptive(aim='own')`. "shift" holds no
+    course, and takes the longest shift in each round. `memory` multiplies the course each round.
     """
 
     aim: Aim = "undo"
-    memory: float = Field(default=0.9, ge=0, le=1)
+    memory: float = Field(default=1.0, ge=0, le=1)
     every: PositiveInt = 10
 
     sees = "defence"

@@ -1,5 +1,6 @@
 """What attacks are made of, and what they are allowed to see."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -181,7 +182,7 @@ class Attack(Component):
 
 
 def norm(vector: Array) -> float:
-    return float((vector * vector).sum()) ** 0.5
+    return math.sqrt(float((vector * vector).sum()))
 
 
 def unit(vector: Array) -> Array:

@@ -90,7 +90,7 @@ def poison(
         budget=budget,
         base=model,
         last_change=change,
-        defence=defence and prober(defence, budget, None, seed, intake.base, clean),
+        defence=prober(defence, budget, None, seed, intake.base, clean) if defence else None,
         defence_name=defence.rule.name if defence and not defence.stages else "",
     )
     step = campaign.strike(scene, state)

@@ -1,7 +1,7 @@
 """Attacks that shift the honest mean along one direction."""
 
 from statistics import NormalDist
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -89,7 +89,7 @@ class _Perturbed(Attack):
 
     direction: Literal["std", "unit", "sign"] = "std"
 
-    sees = "honest"
+    sees: ClassVar[Sight] = "honest"
 
     def _gamma(self, view: View, mean: Array, push: Array) -> tuple[float, dict[str, object]]:
         raise NotImplementedError

@@ -77,7 +77,7 @@ class FLDetector(Stage, name="fldetector"):
 
 
 def _curved(state: State, backend: Backend) -> Array:
-    """The Hessian times the model's last move, by the compact form of L-BFGS; 0 if that overflows."""
+    """The Hessian times the model's last move, by compact L-BFGS; 0 if that overflows."""
     s, y = (backend.xp.stack([backend.asarray(v) for v in state[k]]) for k in ("moves", "turns"))
     move = backend.asarray(state["move"])
     ss, sy, sv, yv = (

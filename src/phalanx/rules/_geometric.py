@@ -49,7 +49,7 @@ class GeometricMedian(Rule, name="geometric_median"):
 
 
 class _InSpan:
-    """A point as the median plus a mixture of the rows' offsets from it: one pass serves all steps."""
+    """A point as the median plus a mixture of the rows' offsets: one pass serves all steps."""
 
     def __init__(self, stack: Stack) -> None:
         self.scale = stack._scale()

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from phalanx._backends import arrays, threads
-from phalanx._backends.arrays import FLOAT32, FLOAT64, Array, DType, Floats, Indices
-from phalanx._backends.base import Backend, Mixing, Window
+from phalanx._backends.arrays import FLOAT64, Array, DType, Floats, Indices
+from phalanx._backends.base import Backend, Mixing, Sums, Window
 from phalanx._backends.cpu import linear, ranks
 from phalanx._backends.cpu.simd import GROUP, LANES, TILE_COLUMNS, TILE_ROWS
 from phalanx._backends.networks import network
 
 T = TypeVar("T")
 R = TypeVar("R")
-_LIKE = {dtype: np.empty(0, dtype) for dtype in (FLOAT32, FLOAT64)}
+_LIKE = {np.dtype(code): np.empty(0, code) for code in ("f4", "f8", "i1", "u1", "i2", "u2", "i4")}
+_NO_GROUPS = np.empty(0, np.int64)
 _NOTHING = _LIKE[FLOAT64]
 
 
@@ -35,6 +36,12 @@ def _readable(array: Any, dtype: DType) -> Any:
         return array.astype(dtype, order="C")
 
 
+def _rows(array: Any, dtype: DType) -> Rows:
+    array = _readable(array, dtype)
+    addresses = np.arange(len(array), dtype=np.int64) * array.strides[0] + array.ctypes.data
+    return Rows(addresses, _LIKE[dtype], array.shape[1], array)
+
+
 def _vector(value: Array) -> Floats:
     """One kind of array for every vector argument, so that each kernel compiles once."""
     vector = np.ascontiguousarray(value, FLOAT64)
@@ -50,6 +57,7 @@ class CpuBackend(Backend):
     device = None
     wide = FLOAT64
     block_values = 1 << 19
+    tile_values = 1 << 21
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return threads.parallel_map(function, items)
@@ -63,10 +71,7 @@ class CpuBackend(Backend):
     def wrap(self, array: Array) -> Rows:
         if type(array) is not np.ndarray:
             array = arrays.to_host(array)
-        dtype = arrays.working_dtype(arrays.dtype_of(array))
-        array = _readable(array, dtype)
-        addresses = np.arange(len(array), dtype=np.int64) * array.strides[0] + array.ctypes.data
-        return Rows(addresses, _LIKE[dtype], array.shape[1], array)
+        return _rows(array, arrays.working_dtype(arrays.dtype_of(array)))
 
     def gather(self, rows: Sequence[Sequence[Array]], dtype: DType) -> Rows:
         width = sum(len(piece) for piece in rows[0])
@@ -123,10 +128,20 @@ class CpuBackend(Backend):
         )
         return out
 
-    def moments(self, block: Rows) -> tuple[Array, Array]:
-        mean, squares = np.empty(block.width), np.empty(block.width)
-        linear.moments(block.addresses, block.like, mean, squares)
-        return mean, squares
+    def exact(self, value: Array) -> Array:
+        return self.asarray(value)
+
+    def new_sums(self, groups: int, width: int) -> Sums:
+        return Sums(np.zeros(groups, np.int64), *np.zeros((3, groups, width)))
+
+    def add_moments(self, array: Array, groups: Indices | None, sums: Sums) -> None:
+        block = array
+        if not isinstance(array, Rows):
+            array = arrays.to_host(array)
+            block = _rows(array, array.dtype) if array.dtype in _LIKE else self.wrap(array)
+        linear.add_moments(
+            block.addresses, block.like, _NO_GROUPS if groups is None else groups, *sums
+        )
 
     def add_squares(self, block: Rows, point: Array | None, scale: float, out: Floats) -> None:
         if point is None and scale == 1:

@@ -178,28 +178,38 @@ def mix_dense(
 
 
 @kernel
-def moments(rows: Indices, like: Any, mean: Floats, squares: Floats) -> None:
-    """One pass, with sums shifted by the first row so that a large offset cancels exactly."""
-    n, width = len(rows), len(mean)
-    for lo in range(0, width, _L1_VALUES):
-        used, skip = min(_L1_VALUES, width - lo), lo * like.itemsize
-        first, sums, seconds = pointer(rows[0] + skip, like), at(mean, lo), at(squares, lo)
-        for j in range(used):
-            sums[j], seconds[j] = 0.0, 0.0
-        for i in range(0, n, 4):
-            # Past the last row, the first stands in: shifted by itself it adds nothing.
-            a = pointer(rows[i] + skip, like)
-            b = pointer(rows[i + 1 if i + 1 < n else 0] + skip, like)
-            c = pointer(rows[i + 2 if i + 2 < n else 0] + skip, like)
-            d = pointer(rows[i + 3 if i + 3 < n else 0] + skip, like)
-            for j in range(used):
-                shift = np.float64(first[j])
-                shift = shift if abs(shift) < np.inf else 0.0
-                p, q, r, s = a[j] - shift, b[j] - shift, c[j] - shift, d[j] - shift
-                sums[j] += (p + q) + (r + s)
-                seconds[j] += (p * p + q * q) + (r * r + s * s)
-        for j in range(used):
-            shift, step = np.float64(first[j]), sums[j] / n
-            spread = seconds[j] - sums[j] * step
-            seconds[j] = 0.0 if spread < 0.0 else spread
-            sums[j] = step + (shift if abs(shift) < np.inf else 0.0)
+def add_moments(
+    rows: Indices,
+    like: Any,
+    groups: Indices,
+    counts: Indices,
+    shift: Floats,
+    first: Floats,
+    second: Floats,
+) -> None:
+    """See `Backend.add_moments`. Empty `groups` put every row in group 0."""
+    n, width, grouped = len(rows), shift.shape[1], len(groups) > 0
+    for i in range(n):
+        group = groups[i] if grouped else 0
+        if group >= 0:
+            if counts[group] == 0:
+                x, centre = pointer(rows[i], like), at(shift, group * width)
+                for j in range(width):
+                    centre[j] = x[j] if abs(np.float64(x[j])) < np.inf else 0.0
+            counts[group] += 1
+    for lo in range(0, width, _L1_VALUES // 2):
+        used, skip, i = min(_L1_VALUES // 2, width - lo), lo * like.itemsize, 0
+        while i < n:
+            start = lo + (groups[i] * width if grouped else 0)
+            centre, sums, squares = at(shift, start), at(first, start), at(second, start)
+            if not grouped and i + simd.MOMENT_ROWS <= n:
+                simd.add_moments(at(rows, i), pointer(skip, like), used, centre, sums, squares)
+                i += simd.MOMENT_ROWS
+                continue
+            if not grouped or groups[i] >= 0:
+                x = pointer(rows[i] + skip, like)
+                for j in range(used):
+                    gap = x[j] - centre[j]
+                    sums[j] += gap
+                    squares[j] += gap * gap
+            i += 1

@@ -23,6 +23,8 @@ TILE_COLUMNS = 4 if _AVX512 else 2
 """A register tile is TILE_ROWS × TILE_COLUMNS accumulators; it must leave registers to spare."""
 GROUP = 16 if _AVX512 else 8
 """How many wires are sorted in registers before the network merges them."""
+MOMENT_ROWS = 8
+"""How many rows are summed in registers before the sums are stored."""
 SORT_BYTES = 256
 """The width of one wire of the sorting network."""
 
@@ -299,7 +301,7 @@ def widen(builder: Any, source: Any, target: Any, steps: Any, *shift: Any) -> No
 def mix_tile(
     builder: Any, weights: Any, tile: Any, n: Any, divisors: Any, out: Any, stride: Any
 ) -> None:
-    """`out` = TILE_ROWS rows of `weights` (n long) × `tile` (n × TILE_COLUMNS vectors) / divisors."""
+    """`out` = `weights` (TILE_ROWS × n) × `tile` (n × TILE_COLUMNS vectors) / `divisors`."""
     slots = [_accumulators(builder, TILE_COLUMNS) for _ in range(TILE_ROWS)]
     with cgutils.for_range(builder, n) as loop:
         first = (loop.index, TILE_COLUMNS * LANES)
@@ -317,3 +319,43 @@ def mix_tile(
             mean = builder.fdiv(builder.load(slot), divisor)
             offset = _index(builder, (stride, i), (_INT64(j), LANES))
             builder.store(mean, _at(builder, out, offset, _WIDE), align=1)
+
+
+def _add_moments(typing: Any, *given: Any) -> Any:
+    """Add `width` values of MOMENT_ROWS rows, less `centre`, to `sums`, and their squares to
+    `squares`. The rows start `skip` bytes after their addresses; it is typed as their pointer."""
+    element = given[1].dtype
+
+    def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+        addresses, skip, width, *totals = cgutils.unpack_tuple(builder, packed[0])
+        starts = [builder.load(builder.gep(addresses, [_INT64(k)])) for k in range(MOMENT_ROWS)]
+        offset = builder.ptrtoint(skip, _INT64)
+        rows = [builder.inttoptr(builder.add(start, offset), skip.type) for start in starts]
+        convert = builder.fpext
+        if isinstance(element, types.Integer):
+            convert = builder.sitofp if element.signed else builder.uitofp
+
+        def columns(first: Any, lanes: int) -> None:
+            wide, narrow = (ir.VectorType(t, lanes) for t in (ir.DoubleType(), skip.type.pointee))
+            places = [_at(builder, base, first, wide) for base in totals]
+            centre, sums, squares = (builder.load(place, align=1) for place in places)
+            for row in rows:
+                x = builder.load(_at(builder, row, first, narrow), align=1)
+                gap = builder.fsub(x if narrow == wide else convert(x, wide), centre)
+                sums, squares = (
+                    builder.fadd(sums, gap),
+                    builder.fadd(squares, builder.fmul(gap, gap)),
+                )
+            builder.store(sums, places[1], align=1)
+            builder.store(squares, places[2], align=1)
+
+        whole = builder.and_(width, _INT64(-LANES))
+        for lo, hi, lanes in ((_INT64(0), whole, LANES), (whole, width, 1)):
+            with cgutils.for_range_slice(builder, lo, hi, _INT64(lanes)) as (first, _):
+                columns(first, lanes)
+        return context.get_dummy_value()
+
+    return types.void(types.StarArgTuple.from_types(given)), generate
+
+
+add_moments: Any = intrinsic(_add_moments)

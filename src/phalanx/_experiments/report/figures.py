@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from phalanx._experiments.results import Run, interval
+from phalanx._experiments.results import Run
 from phalanx._experiments.tables import Table, attack_label, entry
 from phalanx._plotting import COLOURS, SHADES, panels, pens, wrapped
 
@@ -47,16 +47,16 @@ def heat_map(table: Table) -> Figure:
 def _lines(
     series: Mapping[tuple[str, str], Mapping[Any, Sequence[float]]], x_label: str, y_label: str
 ) -> tuple[Figure, list[Any]]:
-    """A panel for each attack and a line for each rule: the mean over seeds, with its interval."""
+    """A panel for each attack and a line for each rule: the mean over seeds, with their range."""
     rules, attacks = (list(dict.fromkeys(key[k] for key in series)) for k in (0, 1))
     figure, every = panels(len(attacks), sharey=True)
     pen, handles = dict(zip(rules, pens(), strict=False)), {}
     for (rule, attack), points in series.items():
         axes, x = every[attacks.index(attack)], sorted(points)
         mean = np.array([np.mean(points[key]) for key in x])
-        half = np.array([interval(points[key]) or 0.0 for key in x])
+        least, most = ([pick(points[key]) for key in x] for pick in (min, max))
         (handles[rule],) = axes.plot(x, mean, markevery=max(1, len(x) // 10), **pen[rule])
-        axes.fill_between(x, mean - half, mean + half, color=pen[rule]["color"], alpha=0.15, lw=0)
+        axes.fill_between(x, least, most, color=pen[rule]["color"], alpha=0.15, lw=0)
         axes.set(title=wrapped(attack_label(attack), 36), xlabel=x_label, ylim=(0, 1.02))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     figure.supylabel(y_label, fontsize=9)

@@ -59,7 +59,7 @@ def _details(table: Table, groups: figures.Groups, gallery: _Gallery) -> Iterato
     groups = {key: groups[key] for key in keys}
     some = f" For the {_PANELS - 1} strongest attacks." if len(attacks) < len(table.attacks) else ""
     for name, metric, caption in (
-        ("curves", "accuracy", "Learning curves."),
+        ("curves", "accuracy", "Learning curves. Bands span the seeds."),
         ("backdoor", "backdoor_success", "Backdoor success."),
     ):
         if figure := figures.curves(groups, metric):

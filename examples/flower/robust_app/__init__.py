@@ -1,0 +1,1 @@
+"""Softmax regression on handwritten digits, in Flower, defended by Phalanx."""

@@ -1,0 +1,28 @@
+"""The server. Only the line that makes the strategy differs from a FedAvg app."""
+
+from flwr.app import ArrayRecord, Context, MetricRecord
+from flwr.serverapp import Grid, ServerApp
+
+from phalanx.flower import RobustStrategy
+from robust_app import task
+
+app = ServerApp()
+
+
+def evaluate(round: int, arrays: ArrayRecord) -> MetricRecord:
+    return MetricRecord({"accuracy": task.accuracy(task.unpacked(arrays), *task.rows(None))})
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    config = context.run_config
+    strategy = RobustStrategy(
+        config["rule"],
+        f=config["f"],
+        min_train_nodes=config["nodes"],
+        min_available_nodes=config["nodes"],
+        fraction_evaluate=0.0,
+    )
+    model = task.packed(task.new_model())
+    result = strategy.start(grid, model, num_rounds=config["rounds"], evaluate_fn=evaluate)
+    print(f"Final accuracy: {result.evaluate_metrics_serverapp[config['rounds']]['accuracy']:.3f}")

@@ -1,0 +1,1 @@
+"""Merging checkpoint files, which may be larger than memory."""

@@ -1,0 +1,197 @@
+"""`aggregate_files`: one round of a defence, from checkpoint files to a checkpoint file."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from phalanx._aggregate import Aggregation, check_f, defend_intake
+from phalanx._backends import passes
+from phalanx._backends.arrays import Floats
+from phalanx._checkpoints import reading, writing
+from phalanx._checkpoints.reading import Checkpoint
+from phalanx._console import progress_bar
+from phalanx._intake import Intake
+from phalanx._state import load_state, save_state
+from phalanx._tree import BadUpdateError
+from phalanx.errors import PhalanxError
+from phalanx.rules._chain import Chain, as_chain
+
+PathLike = str | os.PathLike[str]
+log = logging.getLogger("phalanx")
+
+
+class _Meter:
+    """Counts the values that are read, for whichever bar is showing."""
+
+    def __init__(self, show: bool | None) -> None:
+        self.show = show
+        self.advance: Callable[[int], None] = lambda count: None
+
+    def __call__(self, count: int) -> None:
+        self.advance(count)
+
+    @contextlib.contextmanager
+    def bar(self, label: str, total: int) -> Iterator[None]:
+        idle = self.advance
+        with progress_bar(label, total, self.show) as self.advance:
+            yield
+        self.advance = idle
+
+
+def aggregate_files(
+    files: Sequence[PathLike],
+    rule: Any,
+    *,
+    out: PathLike,
+    f: int | None = None,
+    weights: Sequence[float] | None = None,
+    base: PathLike | None = None,
+    reference: PathLike | None = None,
+    state: PathLike | None = None,
+    ids: Sequence[Hashable] | None = None,
+    seed: int = 0,
+    device: Any = None,
+    progress: bool | None = None,
+) -> Aggregation:
+    """`aggregate` for `.safetensors`, `.npz` and torch files, and Hugging Face folders.
+
+    Safetensors are read and written in blocks, so they may be larger than memory. A file that
+    cannot be read is rejected like any bad update. The result's `.value` is `out`, its clients are
+    the paths as given, and its measurement "distances" holds each accepted file's from the result.
+
+    Args:
+        out: A file, whose ending sets its format, or a new folder for a Hugging Face model.
+        weights: One for each file, in their order.
+        state: A file that carries the state from one call to the next. It need not exist yet.
+        ids: A lasting name for each file's client, for rules that remember clients whose paths
+            change.
+    """
+    defence, f, meter = as_chain(rule), check_f(f), _Meter(progress)
+    if isinstance(files, str | os.PathLike):
+        raise PhalanxError(f"files is a list of paths, not {files!r}.")
+    names = [os.fspath(file) for file in files]
+    for what, values in (("ids", ids), ("weights", weights)):
+        if values is not None and len(values) != len(names):
+            raise PhalanxError(f"There are {len(names)} files, but {len(values)} {what}.")
+    own = [Path(path) for path in (base, reference) if path is not None]
+    _check_paths([*map(Path, names)], own, Path(out), None if state is None else Path(state))
+    paths = dict(zip(names if ids is None else ids, names, strict=True))
+    if len(paths) < len(names):
+        raise PhalanxError("Two files have the same id.")
+    defence._check(len(names), f)
+    if whole := [path for path in (*map(Path, names), *own) if not reading.streams(path)]:
+        size = sum(p.stat().st_size for path in whole for p in (path, *path.glob("*.bin")))
+        log.info(
+            f"Only safetensors stream: {len(whole)} inputs take about {_amount(size)} of memory."
+        )
+    earlier = load_state(state) if state is not None and os.path.exists(state) else None
+    opened = {key: reading.read(Path(name), meter) for key, name in paths.items()}
+    model, trusted = (_own(path, meter) for path in (base, reference))
+    trees = {k: each.tree if isinstance(each, Checkpoint) else each for k, each in opened.items()}
+    intake = Intake(trees, model and model.tree, device)
+    writing.check_format(Path(out), intake)
+    n, d = intake.stack.shape
+    _announce_memory(defence, n, d, Path(out))
+    with meter.bar("Checking", (n + bool(base)) * d):
+        intake.screen()
+    with meter.bar("Comparing", (n + bool(base)) * d):
+        outcome = defend_intake(
+            intake,
+            defence,
+            f,
+            weights=None if weights is None else dict(zip(paths, weights, strict=True)),
+            reference=trusted and trusted.tree,
+            state=earlier,
+            seed=seed,
+            explain=True,
+        )
+    source, row, scale = intake.stack._source, outcome.row._source, intake.stack._scale()
+    squares = np.zeros(source.n)
+
+    def fill(put: writing.Put) -> None:
+        def add(lo: int, hi: int, total: Floats) -> None:
+            values = row.read(lo, hi)[0]
+            source.backend.add_squares(source.block(lo, hi), values, scale, total)
+            for k, first, piece in intake.result_pieces(values, (lo, hi), defence.rule._saturates):
+                put(intake.layout._vector[k].path, first, piece)
+            advance(hi - lo)
+
+        with progress_bar("Writing", d, progress) as advance:
+            squares[:] = passes.fold(row, (source.n,), add)
+        for path, values in intake.buffers().items():
+            put(path, 0, values)
+
+    accepted = [opened[key] for key in intake.stack.ids or ()]
+    sound = [each for each in accepted if isinstance(each, Checkpoint)]
+    writing.write(Path(out), intake, [model] if model and model.folder else sound, fill)
+    if state is not None:
+        save_state(outcome.state, state)
+    found = outcome.report(intake, out)
+    return replace(
+        found,
+        rejected={paths[key]: reason for key, reason in found.rejected.items()},
+        accepted=tuple(paths[key] for key in found.accepted),
+        influence={name: (found.influence or {})[key] for key, name in paths.items()},
+        measurements=found.measurements | {"distances": np.sqrt(squares) / scale},
+    )
+
+
+def _own(path: PathLike | None, meter: _Meter) -> Checkpoint | None:
+    found = None if path is None else reading.read(Path(path), meter)
+    if isinstance(found, BadUpdateError):
+        raise PhalanxError(f"Cannot read {path}: {found}.")
+    return found
+
+
+def _check_paths(updates: list[Path], own: list[Path], out: Path, state: Path | None) -> None:
+    def place(path: Path) -> tuple[int, int] | Path:
+        return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()
+
+    inputs: dict[object, Path] = {}
+    for path in (*updates, *own):
+        if not os.path.exists(path):
+            raise PhalanxError(f"There is no file or folder {str(path)!r}.")
+        if place(path) in inputs and path not in own:
+            raise PhalanxError(f"{inputs[place(path)]} is given twice, the second time as {path}.")
+        inputs[place(path)] = path
+    for path in list(inputs.values()):
+        folder = path.parent if path.name.endswith(reading.INDEX) else path
+        inputs |= {place(part): part for part in (folder, *folder.glob("*"))}
+    for target in filter(None, (out, state)):
+        if hit := inputs.get(place(target)) or inputs.get(place(target.absolute().parent)):
+            raise PhalanxError(
+                f"Writing {target} would change the input {hit}: choose another path."
+            )
+    if state is not None and place(state) == place(out):
+        raise PhalanxError(f"{out} cannot be both the output and the state.")
+    if out.suffix.lower() not in writing.FILES:
+        if not any(path.is_dir() or path.name.endswith(reading.INDEX) for path in (*updates, *own)):
+            raise PhalanxError(f"{out} must end in one of {', '.join(writing.FILES)}.")
+        if out.is_file() or any(out.glob("*")):
+            raise PhalanxError(f"{out} exists already: name a new or empty folder.")
+
+
+def _amount(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+def _announce_memory(defence: Chain, n: int, d: int, out: Path) -> None:
+    needs = {
+        link.name: link._memory(size, d)
+        for link, size in zip(defence._links, defence._sizes(n), strict=True)
+    }
+    if out.suffix.lower() in writing.FILES[1:]:
+        needs[f"a {out.suffix} file"] = 4 * d
+    if not (total := sum(needs.values())):
+        return
+    names = " and ".join(name for name, size in needs.items() if size)
+    message = f"This needs about {_amount(total)} of memory, since {names} cannot stream."
+    if hasattr(os, "sysconf") and total > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise PhalanxError(f"{message} The machine has less: use a rule such as trimmed_mean.")
+    log.warning(message)

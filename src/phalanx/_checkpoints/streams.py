@@ -1,0 +1,106 @@
+"""Safetensors files, read and written a piece at a time.
+
+The library validates a file, but maps it into memory to read it, and mapped pages count as
+resident. So the values are read here, with plain reads.
+"""
+
+import json
+import math
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from phalanx._backends import arrays
+from phalanx._backends.arrays import Array, DType
+from phalanx._tree import BadUpdateError, Deferred, label
+from phalanx.errors import PhalanxError
+
+_DTYPES: dict[str, DType] = {
+    "BOOL": np.dtype(bool),
+    "BF16": arrays.BFLOAT16,
+    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{
+        f"{k}{bits}": np.dtype(f"<{k.lower()}{bits // 8}") for k in "IU" for bits in (8, 16, 32, 64)
+    },
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+Meter = Callable[[int], None]
+
+
+class Stored(Deferred):
+    def __init__(self, path: Path, offset: int, shape: Any, dtype: DType, meter: Meter) -> None:
+        self.path, self.offset, self.meter = path, offset, meter
+        self.shape, self.dtype, self.size = tuple(shape), dtype, math.prod(shape)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, part: slice) -> Array:
+        lo, hi, _ = part.indices(self.size)
+        values = np.empty(hi - lo, self.dtype)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + lo * self.dtype.itemsize)
+                complete = file.readinto(values.view(np.uint8).data) == values.nbytes
+        except OSError:
+            complete = False
+        if not complete:
+            raise PhalanxError(f"{self.path} changed or went away while it was being read.")
+        self.meter(hi - lo)
+        return values
+
+
+def open_safetensors(path: Path, meter: Meter) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors and the metadata."""
+    try:
+        with safetensors.safe_open(path, "np"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise BadUpdateError(
+            f"{path.name} is cut short, or its header is false ({error})"
+        ) from None
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    metadata, tensors = header.pop("__metadata__", None) or {}, {}
+    for name, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise BadUpdateError(f"{label((name,))} holds {entry['dtype']}, which is not supported")
+        offset = 8 + length + entry["data_offsets"][0]
+        tensors[name] = Stored(path, offset, entry["shape"], _DTYPES[entry["dtype"]], meter)
+    return tensors, metadata
+
+
+class Writer:
+    """Threads may put the pieces of its tensors in any order."""
+
+    def __init__(
+        self,
+        path: Path,
+        tensors: Mapping[str, tuple[tuple[int, ...], DType]],
+        metadata: Mapping[str, str],
+    ) -> None:
+        header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+        self.offsets, self.size = {}, 0
+        for name in sorted(
+            tensors, key=lambda name: (-tensors[name][1].itemsize, name)
+        ):  # Aligned.
+            (shape, dtype), self.offsets[name] = tensors[name], self.size
+            self.size += math.prod(shape) * dtype.itemsize
+            places = [self.offsets[name], self.size]
+            header[name] = {"dtype": _NAMES[dtype], "shape": shape, "data_offsets": places}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self.path, self.start, self.lock = path, 8 + len(text), threading.Lock()
+        path.write_bytes(len(text).to_bytes(8, "little") + text)
+
+    def put(self, name: str, first: int, values: Array) -> None:
+        values = np.ascontiguousarray(arrays.to_host(values))
+        with self.lock, self.path.open("rb+") as file:
+            file.seek(self.start + self.offsets[name] + first * values.itemsize)
+            file.write(values.view(np.uint8).data)

@@ -1,0 +1,137 @@
+"""Writing a merged checkpoint: whole, or not at all."""
+
+import json
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from phalanx import _atomic, _tree
+from phalanx._backends import arrays
+from phalanx._backends.arrays import Array, DType
+from phalanx._checkpoints.reading import INDEX, TORCH, Checkpoint
+from phalanx._checkpoints.streams import Writer
+from phalanx._intake import Intake
+from phalanx.errors import PhalanxError
+
+T = TypeVar("T", bound=Hashable)
+Put = Callable[[_tree.Path, int, Array], None]
+"""Takes a leaf's path, a position in it, and the values from there on."""
+
+FILES = (".safetensors", ".npz", *TORCH)
+_COMPANIONS, _MAX_COMPANION = (".json", ".txt", ".model", ".jinja"), 1 << 26
+
+
+def _commonest(values: Iterable[T]) -> T:
+    return Counter(values).most_common(1)[0][0]
+
+
+def _name(path: _tree.Path) -> str:
+    return ".".join(map(str, path)) or "array"
+
+
+def check_format(out: Path, intake: Intake) -> None:
+    slots, suffix = intake.layout._slots, out.suffix.lower()
+    if suffix == ".npz" and any(slot.dtype == arrays.BFLOAT16 for slot in slots.values()):
+        raise PhalanxError(f"{out} cannot hold bfloat16: write .safetensors or .pt.")
+    if suffix not in TORCH and len(set(map(_name, slots))) < len(slots):
+        raise PhalanxError(f"Two nested keys would get one name in {out}: write a .pt file.")
+
+
+def write(
+    out: Path, intake: Intake, trusted: Sequence[Checkpoint], fill: Callable[[Put], None]
+) -> None:
+    """`fill` computes the result. What is not a weight comes from the majority of `trusted`, in
+    which the first wins ties."""
+    layout, suffix = intake.layout, out.suffix.lower()
+    forms = {p: (slot.shape, intake.result_dtype(slot)) for p, slot in layout._slots.items()}
+    with _atomic.replacing(out) as draft:
+        if suffix in FILES[1:]:
+            _in_memory(draft, suffix, intake, forms, fill)
+            return
+        named = {_name(path): form for path, form in forms.items()}
+        metadata = dict(_commonest(tuple(sorted(each.metadata.items())) for each in trusted))
+        if suffix in FILES:
+            writers = dict.fromkeys(named, Writer(draft, named, metadata))
+        else:
+            writers = _folder(draft, named, metadata or {"format": "pt"}, trusted)
+        twins: dict[_tree.Path, list[_tree.Path]] = {}
+        for alias, path in layout._ties.items():
+            twins.setdefault(path, []).append(alias)
+
+        def put(path: _tree.Path, first: int, values: Array) -> None:
+            for name in map(_name, (path, *twins.get(path, ()))):
+                writers[name].put(name, first, values)
+
+        fill(put)
+
+
+def _in_memory(
+    draft: Path, suffix: str, intake: Intake, forms: Mapping[Any, Any], fill: Callable[[Put], None]
+) -> None:
+    layout = intake.layout
+    leaves: dict[Any, Any] = {p: np.empty(*f) for p, f in forms.items() if p not in layout._ties}
+
+    def put(path: _tree.Path, first: int, values: Array) -> None:
+        leaves[path].reshape(-1)[first : first + len(values)] = arrays.to_host(values)
+
+    fill(put)
+    if suffix == ".npz":
+        with zipfile.ZipFile(draft, "w") as archive:
+            for path in forms:
+                with archive.open(f"{_name(path)}.npy", "w", force_zip64=True) as member:
+                    np.save(member, leaves[layout._ties.get(path, path)])
+        return
+    import torch
+
+    kinds = {path: layout._slots[path].kind for path in leaves}
+    leaves = {
+        p: _tree.as_kind(v, "cpu" if kinds[p] == "array" else kinds[p]) for p, v in leaves.items()
+    }
+    leaves |= {alias: leaves[path] for alias, path in layout._ties.items()}
+    with draft.open("wb") as file:
+        torch.save(_tree.put_together(layout._node, leaves), file)
+
+
+def _folder(
+    draft: Path,
+    named: Mapping[str, tuple[tuple[int, ...], DType]],
+    metadata: Mapping[str, str],
+    trusted: Sequence[Checkpoint],
+) -> dict[str, Writer]:
+    """A Hugging Face folder: the inputs' shards, their index, and the settings beside them."""
+    draft.mkdir()
+    folders = [each.folder for each in trusted if each.folder is not None]
+    held = Counter(path.name for folder in folders for path in _companions(folder))
+    for name in [name for name, count in held.items() if 2 * count > len(folders)]:
+        copies = [path for f in folders for path in _companions(f) if path.name == name]
+        (draft / name).write_bytes(_commonest(path.read_bytes() for path in copies))
+    usual = "adapter_model" if (draft / "adapter_config.json").exists() else "model"
+    shards = dict(_commonest(tuple(sorted(each.shards.items())) for each in trusted))
+    shards = shards or dict.fromkeys(named, f"{usual}.safetensors")
+    writers = {
+        file: Writer(draft / file, {k: v for k, v in named.items() if shards[k] == file}, metadata)
+        for file in set(shards.values())
+    }
+    if len(writers) > 1 or "-of-" in min(writers):
+        index = {
+            "metadata": {"total_size": sum(w.size for w in writers.values())},
+            "weight_map": shards,
+        }
+        stem = (
+            min(writers).removesuffix(".safetensors").split("-0")[0]
+            if "-of-" in min(writers)
+            else usual
+        )
+        (draft / f"{stem}.safetensors{INDEX}").write_text(json.dumps(index, indent=2))
+    return {name: writers[file] for name, file in shards.items()}
+
+
+def _companions(folder: Path) -> list[Path]:
+    """Settings and tokenisers. Code and pickles are never copied."""
+    paths = (path for path in sorted(folder.iterdir()) if path.suffix in _COMPANIONS)
+    small = (path for path in paths if path.is_file() and path.stat().st_size < _MAX_COMPANION)
+    return [path for path in small if not path.name.endswith(INDEX)]

@@ -1,0 +1,1 @@
+"""Defending a real federation, whatever framework carries its messages."""

@@ -1,0 +1,115 @@
+"""What can be shown of the GPU code on any machine."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import phalanx
+from phalanx import _backends, stats
+from phalanx._backends.base import Window
+from phalanx._backends.device import TorchBackend
+
+FOUND = phalanx.components()
+RULES = [e["name"] for e in FOUND["rules"]] + [f"{e['name']}+median" for e in FOUND["stages"]]
+ATTACKS = [entry["name"] for entry in FOUND["attacks"]] + ["fang_krum(partial)", "alie(search)"]
+
+
+def test_the_kernels_agree_with_their_oracles_in_the_interpreter():
+    pytest.importorskip("triton")
+    command = [sys.executable, Path(__file__).with_name("kernel_cases.py")]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True)
+    assert b"The kernels agree." in done.stdout, done.stderr.decode()
+
+
+@pytest.mark.parametrize("name", ["moments", "pairs", "median", "meamed"])
+def test_the_kernels_compile_for_sm_90_with_64_bit_offsets(name, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from phalanx._backends.device import kernels
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    ranks = "*fp32 *fp64 *fp32 *fp32 i32 i32", {"EDGES": True, "COLUMNS": kernels.RANK_COLUMNS}
+    kernel, types, constants = {
+        "moments": (
+            kernels.moments_kernel,
+            "*i16" + " *fp64" * 3 + " i32" * 4,
+            {"ROWS": 8, "COLUMNS": 256},
+        ),
+        "pairs": (kernels.pairs_kernel, "*fp32 *fp64" + " i32" * 5, {"ROWS": 16, "COLUMNS": 16}),
+        "median": (kernels.ranks_kernel(23, Window(11, 12)), *ranks),
+        "meamed": (kernels.ranks_kernel(10, Window(4, 6, 8)), *ranks),
+    }[name]
+    signature = dict(zip(kernel.arg_names, types.split() + ["constexpr"] * 2, strict=True))
+    source = triton.compiler.ASTSource(kernel, signature, constants)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+    assert compiled.asm["cubin"] and ".target sm_90" in compiled.asm["ptx"]
+    assert not re.search(r"arith\.muli .*i32>? loc", compiled.asm["ttir"])
+
+
+@pytest.fixture
+def strict(monkeypatch):
+    """CPU tensors that are as particular as a GPU's: they do not mix with NumPy arrays, and every
+    trip to the host is recorded."""
+    sizes = []
+
+    def cpu(tensor):
+        sizes.append(tensor.numel())
+        return tensor
+
+    def refuse(*_, **__):
+        raise TypeError("A GPU tensor would not convert to NumPy here.")
+
+    monkeypatch.setenv("PHALANX_CPU_BACKEND", "torch")
+    monkeypatch.setattr(torch.Tensor, "cpu", cpu)
+    monkeypatch.setattr(torch.Tensor, "__array__", refuse)
+    return sizes
+
+
+@pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
+@pytest.mark.parametrize(
+    ("rule", "attack"), [(r, "ipm") for r in RULES] + [("krum", a) for a in ATTACKS]
+)
+def test_only_small_decisions_reach_the_host(strict, rule, attack):
+    x, y = np.random.default_rng(0).normal(size=(120, 200)), np.arange(120) % 3
+    setting = {"clients": 11, "byzantine": 2, "rounds": 4, "root_size": 9, "model": "linear"}
+    run = phalanx.run(data=(x, y), rule=rule, attack=attack, **setting)
+    assert len(run.history) == 4 and 0 < max(strict) <= 12 * 12 < run.parameters["total"]
+
+
+@pytest.fixture
+def narrow(monkeypatch):
+    """The back end as it is on MPS, which has no float64."""
+    backend = TorchBackend("cpu")
+    backend.wide = np.dtype(np.float32)
+    monkeypatch.setattr(_backends, "_backend", lambda *_: backend)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_rules_work_without_float64(request, rule):
+    x = torch.tensor(np.random.default_rng(0).normal(1, 1, size=(15, 3000))).float()
+    x[2], x[5] = np.nan, 3e15
+    options = {"f": 3, "reference": x[0], "explain": True}
+    expected = phalanx.aggregate(x, rule, **options)
+    request.getfixturevalue("narrow")
+    found = phalanx.aggregate(x, rule, **options)
+    assert found.rejected == expected.rejected
+    assert (found.value - expected.value).double().norm() <= 1e-2 * expected.value.double().norm()
+
+
+def test_sums_finish_on_the_host_without_float64(narrow):
+    x = (1e4 + np.random.default_rng(0).normal(size=(300_000, 3))).astype(np.float32)
+    mean, variance = stats.mean_var(x)
+    np.testing.assert_allclose(mean, x.mean(axis=0, dtype=float), rtol=1e-10)
+    np.testing.assert_allclose(variance, x.var(axis=0, dtype=float), rtol=1e-6)
+
+
+def test_a_missing_gpu_is_a_clear_error(cli):
+    outcome = cli("run", "--device", "cuda:99")
+    assert outcome.status == 2 and "'cuda:99' is not available" in outcome.err
