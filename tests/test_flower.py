@@ -108,7 +108,7 @@ def test_the_strategy_trains_among_bad_clients(rule):
     assert last.influence[7] < 0.02 < last.influence[5]
     metrics = result.train_metrics_clientapp[8]
     assert metrics["phalanx/rejected"] == 2 and "mood" not in metrics
-    assert metrics["loss"] == result.evaluate_metrics_clientapp[8]["loss"] == pytest.approx(1)
+    assert (metrics["loss"], result.evaluate_metrics_clientapp[8]["loss"]) == pytest.approx((1, 1))
 
 
 def test_the_legacy_strategy_trains_among_bad_clients():

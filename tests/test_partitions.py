@@ -10,6 +10,7 @@ SCHEMES = [
     "bias",
     "bias(q=1)",
     *(f"dirichlet({a})" for a in (1e-300, 1e-3, 0.5, 1e300)),
+    *(f"quantity({a})" for a in (1e-300, 0.5, 1e300)),
 ]
 
 
@@ -45,3 +46,11 @@ def test_mistakes():
         partition([0, 1], "iid", clients=3)
     with pytest.raises(PhalanxError, match="each of the 10 classes"):
         partition(LABELS, "bias", clients=5)
+
+
+def test_natural_keeps_users_whole_and_full_shares_everything():
+    users = np.array(list("abcabcddd"))
+    assert [p.tolist() for p in partition(users, "natural", clients=4)][::3] == [[0, 3], [6, 7, 8]]
+    first, second = partition(users, "natural", clients=2)
+    assert len(first) + len(second) == 9 and not set(users[first]) & set(users[second])
+    assert [p.tolist() for p in partition([0, 1], "full", clients=3)] == [[0, 1]] * 3

@@ -146,7 +146,7 @@ def test_format_samples(shared):
         plain, title = np.array([trace.samples for trace in traces]), traces[7].title
     stack = Stack.open(folder / "90x500xfloat.trs")
     check_everything(stack, plain)
-    assert stack.fields["title"][7].strip() == title and stack.meta["LABEL_Y"] == "Voltage"
+    assert stack.fields["title"][7] == title and stack.meta["LABEL_Y"] == "Voltage"
     path = folder / "chipwhisperer_traces.npy"
     check_everything(Stack.open(path), np.load(path))
     with h5py.File(folder / "test.h5") as file:

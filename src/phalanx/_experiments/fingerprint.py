@@ -28,8 +28,9 @@ def _hash(*parts: object) -> str:
 def settings(plan: Plan) -> dict[str, Any]:
     """The plan's settings, in which objects with one name are told apart by a short hash."""
     plain = plan.settings()
-    for key, value in plain.items():
-        if isinstance(value, str) and value.startswith("<"):
+    for key in ("model", "data", "test_data"):
+        given, value = getattr(plan.config, key), plain[key]
+        if isinstance(value, str) and value.startswith("<") and not isinstance(given, str):
             mark = _describe(plan.model) if key == "model" else plan.data.digest
             plain[key] = f"{value[:-1]} {mark[:6]}>"
     return plain

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -208,19 +209,23 @@ def _blend(out: Tensor, beta: float, alpha: float, gradient: Tensor | None) -> N
         torch.mul(gradient, alpha, out=out)
 
 
+def tried(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    try:
+        return forward(x)
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+        raise PhalanxError(
+            f"The model cannot take a batch of {x.dtype} with shape {tuple(x.shape)}: {error}"
+        ) from error
+
+
 def choose(network: Network, trial: Minibatch, classes: int, batched: bool) -> tuple[Loop, str]:
     """The fastest engine that runs this model on a trial batch, and why if that is the loop."""
     loop = Loop(network)
     x, watcher = trial.x[0], KeyedDropout(trial.keys[0])
     with seeded(0, device=x.device):
         before = _generator_state(x.device)
-        try:
-            with watcher:
-                logits = network.call(loop._tensors(None, 0), x, training=True)
-        except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
-            raise PhalanxError(
-                f"The model cannot take a batch of {x.dtype} with shape {tuple(x.shape)}: {error}"
-            ) from error
+        with watcher:
+            logits = tried(lambda rows: network.call(loop._tensors(None, 0), rows, True), x)
         draws = not torch.equal(before, _generator_state(x.device))
     shape = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
     if len(shape) != 2 or shape[0] != len(x) or int(shape[1]) < classes:

@@ -1,5 +1,8 @@
 """Building the model for a plan, and trying it on one batch."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -12,6 +15,9 @@ from phalanx._training.plan import Plan
 from phalanx.errors import PhalanxError
 
 
+T = TypeVar("T")
+
+
 def new_network(plan: Plan, purpose: str = "model") -> Network:
     with seeded(plan.config.seed, purpose):
         module = build_module(plan.model, plan.inputs)
@@ -20,11 +26,24 @@ def new_network(plan: Plan, purpose: str = "model") -> Network:
     return Network(module, plan.device)
 
 
+def _fitted(feed: Feed, attempt: Callable[[], T]) -> T:
+    """N × H × W arrays were given a channel, but the model may want them as sequences."""
+    try:
+        return attempt()
+    except PhalanxError as error:
+        feed.planar = feed.data.kind == "image" and feed.data.shape[0] == 1
+        try:
+            return attempt()
+        except PhalanxError:
+            raise error from None
+
+
 def _materialise(module: nn.Module, plan: Plan) -> None:
     """Lazy layers take their sizes from their first batch."""
     if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
-        feed = Feed(plan, module)
-        module.to(plan.device).eval()(feed.finished(feed.fetch(np.zeros(2, np.int64))[0]))
+        feed, forward = Feed(plan, module), module.to(plan.device).eval()
+        x = feed.fetch(np.zeros(2, np.int64))[0]
+        _fitted(feed, lambda: engines.tried(forward, feed.finished(x)))
 
 
 def new_clients(plan: Plan, network: Network, feed: Feed) -> tuple[Clients, str]:
@@ -36,14 +55,7 @@ def new_clients(plan: Plan, network: Network, feed: Feed) -> tuple[Clients, str]
         trial = engines.Minibatch(feed.finished(x), y, ones / 2, ones.bool(), ones[:, 0])
         return engines.choose(network, trial, len(plan.data.classes), plan.config.batched)
 
-    try:
-        engine, reason = attempt()
-    except PhalanxError as error:
-        feed.planar = plan.data.kind == "image" and plan.data.shape[0] == 1
-        try:  # N × H × W arrays were given a channel, but they may be sequences.
-            engine, reason = attempt()
-        except PhalanxError:
-            raise error from None
+    engine, reason = _fitted(feed, attempt)
     note = reason and f"Clients train in a loop, as the model cannot be batched: {reason}."
     return Clients(network, engine, plan.config, _activations(network, feed.finished(x)[0])), note
 
