@@ -1,13 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install benchmark agreement
+.PHONY: demo test test-slow gpu lint reference install benchmark agreement
 
 demo: install
 	@$(BIN)/phalanx compare
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+# Real Flower processes in a network namespace.
+test-slow: install
+	$(BIN)/pytest -q -m slow
+
+# It needs a CUDA build of torch in .venv.
+gpu: install
+	$(BIN)/python -c "import torch; torch.cuda.is_available() or exit('torch sees no CUDA device.')"
+	$(BIN)/pytest -q -m gpu tests/gpu
+	$(BIN)/python benchmarks/gpu.py
+
+reference: install
+	$(BIN)/python tools/reference.py > docs/reference.md
 
 lint: install
 	$(BIN)/ruff check .
@@ -30,7 +43,7 @@ benchmark: .venv-peers/installed
 agreement: .venv-peers/installed
 	.venv-peers/bin/pytest -q --noconftest benchmarks/test_agreement.py
 
-.venv-peers/installed: pyproject.toml
+.venv-peers/installed:
 	test -x .venv-peers/bin/python || $(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
 		byzfl==0.0.11 flwr==1.42.0 cloudpickle pytest -e ".[cluster,traces]"

@@ -14,6 +14,12 @@ PARTS = {
     "shapes": "rules:other_shapes",
     "small": "rules:small",
     "rounds": "rounds:main",
+    "stats": "columns:main",
+    "growth": "scale:growth",
+    "state_dicts": "scale:state_dicts",
+    "population": "scale:population",
+    "workers": "scale:workers",
+    "files": "scale:files",
 }
 
 

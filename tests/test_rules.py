@@ -160,3 +160,20 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
         monkeypatch.setenv("PHALANX_NUM_THREADS", count)
         results.append(aggregate(x, "nnm+geometric_median", f=4).value)
     assert (results[0] == results[1]).all()
+
+
+@pytest.mark.parametrize("d", [2, 3000])
+@pytest.mark.parametrize("steps", [1, 3, 100])
+def test_the_geometric_median_takes_the_same_steps_by_passes_and_in_the_span(backend, d, steps):
+    """With this many rows it starts by passes; in two dimensions it is slow, and changes over."""
+    x = np.random.default_rng(0).standard_t(2, size=(80, d))
+    x[:9] = 1e20
+    z = np.median(x, axis=0)
+    for taken in range(1, steps + 1):  # noqa: B007
+        weights = 1 / np.maximum(np.linalg.norm(x - z, axis=1), 1e-6)
+        last, z = z, weights @ x / weights.sum()
+        if np.linalg.norm(z - last) < 1e-6 * np.linalg.norm(z):
+            break
+    out = phalanx.aggregate(x, f"geometric_median(steps={steps})")
+    np.testing.assert_allclose(out.value, z, atol=1e-10)
+    assert out.measurements["geometric_median/steps"] == taken

@@ -154,7 +154,7 @@ def defend(
     """Run a chain on the sound rows of a round, from which `rejected` were removed."""
     n, size = stack.shape
     left = max((f or 0) - len(rejected), 0)
-    if unmet := defence._unmet(n, left):
+    if (n, left) not in defence._fits and (unmet := defence._unmet(n, left)):
         raise TooFewUpdatesError(
             f"Too few updates are left: {len(rejected)} of {n + len(rejected)} were rejected "
             f"({summarise(rejected)}), and {unmet[0].name} needs {unmet[0]._requirement()}.",
@@ -162,7 +162,7 @@ def defend(
         )
     index, states = open_state(state, defence._names, size)
     clients = n + len(rejected) if positional else 0
-    tracking = [link.name for link in defence._links if link.needs_ids]
+    tracking = defence._tracking
     if tracking and state is not None and int(state.get("clients", 0)) != clients:
         raise PhalanxError(
             f"{tracking[0]} needs stable client ids, but the updates no longer match the last "

@@ -1,6 +1,7 @@
 """From what clients sent to a stack of sound rows, and from a result back to their structure."""
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ from phalanx import _backends, _tree
 from phalanx._backends import arrays, passes
 from phalanx._backends.arrays import FLOAT32, FLOAT64, Array, DType
 from phalanx._backends.sources import Dense, Leaves, Shifted, Source, Span, overlaps
-from phalanx._layout import Layout, Slot, find_ties, same_values
+from phalanx._layout import Layout, Slot, copied, find_ties, same_values
 from phalanx._stack import Stack
 from phalanx._tree import BadUpdateError, Leaf, Node, Path, label
 from phalanx.errors import PhalanxError, TooFewUpdatesError
@@ -49,17 +50,24 @@ class Intake:
         if base is not None:
             self.base = self.trusted(base, "base")
             source = Shifted(source, self.base, -1.0)
+        self._in_order()
         self.stack = Stack._over(source, [key for key in self.ids if key not in self.rejected])
 
     def screen(self) -> None:
         """Reject the rows that are not finite. It costs one read, which also gives their norms."""
         self.stack, bad = sound_rows(self.stack)
+        if not bad:
+            return
         for key in bad:
             pieces = self.pieces[key] if self.matrix is None else {(): self.matrix[key]}
             self.rejected[key] = _fault(pieces)
-        self.rejected = {key: self.rejected[key] for key in self.ids if key in self.rejected}
+        self._in_order()
         if len(self.rejected) == len(self.ids):
             raise self._nothing_left()
+
+    def _in_order(self) -> None:
+        if self.rejected:
+            self.rejected = {key: self.rejected[key] for key in self.ids if key in self.rejected}
 
     def trusted(self, tree: Any, what: str) -> Source:
         """One row from the server's own model or update, where a fault is the caller's."""
@@ -74,7 +82,10 @@ class Intake:
 
     def restore(self, row: Source, saturate: bool) -> Any:
         """A result in the structure, dtypes and device of one update."""
-        layout = self.layout
+        layout, spans = self.layout, row.spans()
+        if self.matrix is not None and len(spans) == 1:
+            values = self.result_pieces(row.read(*spans[0])[0], spans[0], saturate)[0][2]
+            return _tree.as_kind(copied(values), layout._vector[0].kind)
         home = _backends.select(layout._device)
         outputs = [home.empty((s.size,), self.result_dtype(s)) for s in layout._vector]
 
@@ -82,7 +93,7 @@ class Intake:
             for k, first, values in self.result_pieces(row.read(*span)[0], span, saturate):
                 outputs[k][first : first + len(values)] = arrays.place(values, home.device)
 
-        row.backend.map(fill, row.spans())
+        row.backend.map(fill, spans)
         values = {slot.path: output for slot, output in zip(layout._vector, outputs, strict=True)}
         return layout._assemble(values | self.buffers())
 
@@ -133,7 +144,7 @@ class Intake:
         matrix = updates
         if isinstance(updates, Stack):
             matrix = updates.values() if updates._array is None else updates._array
-        elif isinstance(updates, np.ndarray):
+        elif isinstance(updates, np.ndarray) and type(updates) is not np.ndarray:
             matrix = _tree.take_apart(updates)[0][()].array if updates.dtype != object else updates
         if len(matrix.shape) != 2 or not arrays.is_numeric(arrays.dtype_of(matrix)):
             raise PhalanxError(
@@ -143,8 +154,7 @@ class Intake:
         self.ids: Sequence[Hashable] = range(_count(matrix.shape[0]))
         home = arrays.device_of(matrix)
         self.matrix = matrix if home is None else arrays.detached(matrix)
-        slot = Slot((), (matrix.shape[1],), arrays.dtype_of(matrix), home or "array")
-        self.layout = Layout([slot], None, {}, {})
+        self.layout = _row_layout(matrix.shape[1], arrays.dtype_of(matrix), home or "array")
         self.backend = _backends.select(device or home)
         return Dense(self.matrix, self.backend)
 
@@ -197,7 +207,7 @@ class Intake:
 def sound_rows(stack: Stack) -> tuple[Stack, list[Hashable]]:
     """The rows whose squared norm is finite, and the ids of the others."""
     sound = np.isfinite(stack._squares())
-    if sound.all():
+    if np.count_nonzero(sound) == len(sound):
         return stack, []
     bad = [key for key, fine in zip(stack.ids or (), sound, strict=True) if not fine]
     return (stack.take(sound) if sound.any() else stack), bad
@@ -206,6 +216,11 @@ def sound_rows(stack: Stack) -> tuple[Stack, list[Hashable]]:
 def summarise(rejected: Mapping[Hashable, str]) -> str:
     shown = [f"client {key!r}: {reason}" for key, reason in list(rejected.items())[:3]]
     return "; ".join(shown) + ("; ..." if len(rejected) > 3 else "")
+
+
+@functools.lru_cache(maxsize=64)
+def _row_layout(size: int, dtype: DType, kind: str) -> Layout:
+    return Layout([Slot((), (size,), dtype, kind)], None, {}, {})
 
 
 def _count(n: int) -> int:

@@ -32,9 +32,9 @@ class Slot(NamedTuple):
 class Layout:
     """Where each leaf of a nested structure lies in one vector.
 
-    Leaves lie in the order of their names, so the order of keys does not matter. Tied leaves, which
-    share their memory, appear once. Integer and boolean leaves are buffers and stay out of the
-    vector, unless there is no other kind of leaf.
+    Make one with `Layout.of`. Leaves lie in the order of their names, so the order of keys does not
+    matter. Tied leaves, which share their memory, appear once. Integer and boolean leaves are
+    buffers and stay out of the vector, unless there is no other kind of leaf.
 
     >>> layout = Layout.of({"w": np.ones((2, 2)), "b": np.zeros(1), "steps": np.array(7)})
     >>> layout.flatten({"b": np.array([5.0]), "w": np.eye(2), "steps": np.array(8)})

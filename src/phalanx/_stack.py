@@ -142,7 +142,7 @@ class Stack:
         squares = self._squares()
         if np.isinf(squares).any():
             return np.asarray(np.sqrt(passes.squares(self._source, None, _SHRINK)) / _SHRINK)
-        return np.sqrt(squares)
+        return np.asarray(np.sqrt(squares))
 
     def distances(self, point: Array) -> Floats:
         """Each row's Euclidean distance to a vector."""
@@ -234,12 +234,12 @@ class Stack:
     def _combined(self, weights: ArrayLike, divisor: float = 1.0) -> "Stack":
         """One row: the weighted sum over `divisor`. Rows of weight 0 are not read."""
         weights = self._per_row(weights)
-        rows = np.flatnonzero(weights) if weights.any() else np.zeros(1, np.int64)
-        part = self.take(rows) if len(rows) < len(self) else self
-        ones = np.arange(len(rows))[None]
-        return part._mixed(
-            Mixing(ones, weights[rows][None], np.array([float(divisor)]), len(rows)), None
-        )
+        rows = weights.nonzero()[0]
+        rows = rows if len(rows) else np.zeros(1, np.int64)
+        if len(rows) < len(weights) and not self._source.lends:
+            return self.take(rows)._combined(weights[rows], divisor)
+        mixing = Mixing(rows[None], weights[rows][None], np.array([float(divisor)]), len(weights))
+        return self._mixed(mixing, None)
 
     def _replaced(self, rows: Indices, vectors: Array) -> "Stack":
         """This stack with other vectors in some rows. What is known of the rest is reused."""

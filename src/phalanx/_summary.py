@@ -53,7 +53,8 @@ def summarise(
         raise PhalanxError(f"welch_t needs --group-by a field with 2 values, not {len(keys)}.")
     if len(keys) == len(stack) > 256:
         raise PhalanxError(f"Every row has its own {group_by}. Group by a part: {group_by}[0].")
-    counts, total, mean, squares, _ = map(arrays.to_host, columns.moments(codes, len(keys) or 1))
+    moments = columns.moments(codes, len(keys) or 1, totals="sum" in names)
+    counts, mean, squares, total, _ = map(arrays.to_host, moments)
     if not 0 <= ddof < counts.max():
         raise PhalanxError(f"--ddof must be from 0 to below the {counts.max()} rows, not {ddof}.")
     with np.errstate(invalid="ignore", divide="ignore"):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from phalanx import _backends
 from phalanx._backends import arrays, tiles
-from phalanx._backends.arrays import FLOAT64, Array, Floats, Indices
+from phalanx._backends.arrays import FLOAT64, Array, Indices
 from phalanx._stack import Stack, as_matrix
 from phalanx._tree import order
 from phalanx.errors import PhalanxError, unknown
@@ -46,9 +46,9 @@ class _Columns:
         self.backend = _backends.select(device or self.home)
 
     def moments(
-        self, groups: Indices | None = None, count: int = 1, targets: Floats | None = None
+        self, groups: Indices | None = None, count: int = 1, **wanted: Any
     ) -> tiles.Moments:
-        return tiles.moments(self.array, self.backend, groups, count, targets)
+        return tiles.moments(self.array, self.backend, groups, count, **wanted)
 
     def result(self, value: Array) -> Array:
         """MPS cannot hold float64, so its results stay on the host."""
@@ -86,13 +86,15 @@ def _variance(found: tiles.Moments, ddof: int) -> Array:
         raise PhalanxError(
             f"ddof must be from 0 to below the {found.counts[0]} rows, not {ddof!r}."
         )
-    return found.squares[0] / (int(found.counts[0]) - ddof)
+    variance = found.squares[0]
+    variance /= int(found.counts[0]) - ddof
+    return variance
 
 
 def sum(x: Any, *, device: Any = None) -> Array:
     """Each column's total. It cannot wrap."""
     columns = _Columns(x, device)
-    return columns.result(columns.moments().total[0])
+    return columns.result(columns.moments(totals=True).total[0])
 
 
 def mean(x: Any, *, device: Any = None) -> Array:

@@ -20,7 +20,7 @@ _FLOATS = {np.dtype(np.float16), BFLOAT16, FLOAT32, FLOAT64}
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
+    torch = None if type(value) is np.ndarray else sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
 
@@ -103,6 +103,8 @@ def namespace(value: Array) -> Any:
 
 
 def all_finite(value: Array) -> bool:
+    if type(value) is np.ndarray:  # Counting has less overhead than `all`.
+        return bool(np.count_nonzero(np.isfinite(value)) == value.size)
     return bool(namespace(value).isfinite(value).all())
 
 

@@ -1,11 +1,13 @@
 """Passes over every block of a source. Partial sums are added in a fixed order."""
 
+import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from phalanx._backends import arrays
-from phalanx._backends.arrays import Array, DType, Floats, Indices
+from phalanx._backends.arrays import Array, Floats, Indices
 from phalanx._backends.base import Window
 from phalanx._backends.sources import Source, Span
 from phalanx.errors import PhalanxError
@@ -18,8 +20,11 @@ _PARTIAL_VALUES = 1 << 22
 
 def fold(source: Source, shape: tuple[int, ...], add: Callable[[int, int, Floats], None]) -> Floats:
     """Call `add(lo, hi, total)` for every block."""
-    spans, size = source.spans(), shape[0] * (shape[1] if len(shape) > 1 else 1)
-    count = max(1, min(len(spans), _MAX_PARTS, max(2, _PARTIAL_VALUES // max(size, 1))))
+    spans = source.spans()
+    if len(spans) == 1:
+        add(*spans[0], total := np.zeros(shape))
+        return total
+    count = max(1, min(len(spans), _MAX_PARTS, max(2, _PARTIAL_VALUES // math.prod(shape))))
 
     def part(index: int) -> Floats:
         total = np.zeros(shape)
@@ -27,8 +32,6 @@ def fold(source: Source, shape: tuple[int, ...], add: Callable[[int, int, Floats
             add(lo, hi, total)
         return total
 
-    if count == 1:
-        return part(0)
     total, *others = source.backend.map(part, range(count))
     with np.errstate(over="ignore", invalid="ignore"):
         for other in others:
@@ -36,13 +39,12 @@ def fold(source: Source, shape: tuple[int, ...], add: Callable[[int, int, Floats
     return total
 
 
-def collect(source: Source, dtype: DType | None = None) -> Array:
+def collect(source: Source) -> Array:
     """Every row, as one new array on the source's device."""
-    out = source.backend.empty((source.n, source.d), dtype or source.backend.wide)
+    out = source.backend.empty((source.n, source.d), source.backend.wide)
 
     def fill(span: Span) -> None:
-        with np.errstate(over="ignore", invalid="ignore"):
-            out[:, span[0] : span[1]] = source.read(*span)
+        out[:, span[0] : span[1]] = source.read(*span)
 
     source.backend.map(fill, source.spans())
     return out
@@ -71,8 +73,13 @@ def check_pairwise(n: int) -> None:
         )
 
 
+@functools.lru_cache(maxsize=2)
+def _lower(n: int) -> Array:
+    return np.tri(n, dtype=bool)
+
+
 def _mirror(matrix: Floats) -> Floats:
-    return np.where(np.tri(len(matrix), dtype=bool), matrix, matrix.T)
+    return np.where(_lower(len(matrix)), matrix, matrix.T)
 
 
 def pairs(source: Source, start: int = 0) -> Floats:
@@ -89,15 +96,18 @@ def median_window(n: int) -> Window:
     return Window((n - 1) // 2, n // 2 + 1)
 
 
-def gram(source: Source, scale: float = 1.0) -> Floats:
-    """The Gram matrix of the rows and the origin (last) around the coordinate-wise median, a
-    centre that a minority of rows cannot move."""
+def gram(source: Source, scale: float = 1.0, centre: Source | None = None) -> Floats:
+    """The Gram matrix of the rows and the origin (last) around a centre. By default that is the
+    coordinate-wise median, which a minority of rows cannot move."""
     check_pairwise(source.n)
 
     def add(lo: int, hi: int, total: Floats) -> None:
         block = source.block(lo, hi)
-        centre = source.backend.window_mean(block, median_window(source.n))
-        source.backend.add_gram(block, centre, scale, total)
+        if centre is None:
+            middle = source.backend.window_mean(block, median_window(source.n))
+        else:
+            middle = centre.read(lo, hi)[0]
+        source.backend.add_gram(block, middle, scale, total)
 
     return _mirror(fold(source, (source.n + 1, source.n + 1), add))
 

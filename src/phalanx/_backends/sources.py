@@ -32,6 +32,8 @@ class Source(ABC):
     """The precision of the data at the root, float32 or float64."""
     height: int
     """The most rows that computing one block involves."""
+    lends = False
+    """Whether a block costs nothing to make, so that unused rows need not be left out first."""
 
     @abstractmethod
     def block(self, lo: int, hi: int) -> Block: ...
@@ -42,7 +44,8 @@ class Source(ABC):
 
     def spans(self) -> list[Span]:
         """The blocks to read. They depend on shapes alone, so sums do not depend on threads."""
-        return self.cuts(max(self.backend.block_values // max(self.height, 8) // 64 * 64, 256))
+        width = max(self.backend.block_values // max(self.height, 8) // 64 * 64, 256)
+        return [(0, self.d)] if 0 < self.d <= min(width, _SMALL_LEAF) else self.cuts(width)
 
     def cuts(self, width: int) -> list[Span]:
         return _cut(0, self.d, width)
@@ -54,13 +57,20 @@ class Source(ABC):
 class Dense(Source):
     """An array, a tensor, or anything else with `shape`, `dtype` and two-dimensional slicing."""
 
+    whole: Block = None
+
     def __init__(self, array: Array, backend: Backend) -> None:
         self.array, self.backend = array, backend
         self.n, self.d = array.shape
         self.dtype, self.height = arrays.working_dtype(arrays.dtype_of(array)), self.n
+        self.lends = type(array) is np.ndarray and array.dtype == self.dtype
 
     def block(self, lo: int, hi: int) -> Block:
-        return self.backend.wrap(self.array[:, lo:hi])
+        if hi - lo < self.d:
+            return self.backend.wrap(self.array[:, lo:hi])
+        if self.whole is None:  # Every pass over a small stack asks for this one block.
+            self.whole = self.backend.wrap(self.array[:])
+        return self.whole
 
     def read(self, lo: int, hi: int) -> Array:
         return self.backend.asarray(self.array[:, lo:hi])

@@ -14,7 +14,6 @@ from phalanx._training.network import Network, build_module, seeded
 from phalanx._training.plan import Plan
 from phalanx.errors import PhalanxError
 
-
 T = TypeVar("T")
 
 

@@ -51,6 +51,12 @@ class Round:
         """A generator that depends on the seed, the round, this stage and `keys` alone."""
         return np.random.Generator(np.random.PCG64(self._key(*keys)))
 
+    def _for(self, name: str, size: int) -> "Round":
+        """`dataclasses.replace`, which would cost a small call a tenth of its time."""
+        other = object.__new__(Round)
+        other.__dict__.update(self.__dict__, _name=name, _size=size)
+        return other
+
     def _key(self, *keys: object) -> int:
         return _seeds.derive(self._seed, self._name, self.index, *keys)
 
@@ -78,11 +84,11 @@ class Selection:
         values = np.asarray(scores, np.float64)
         chosen = np.zeros(len(values))
         chosen[lowest(values, keep)] = 1.0
-        return cls.mean(chosen, scores=values)
+        return cls(chosen, float(np.count_nonzero(chosen)) or 1.0, {"scores": values})
 
 
 def lowest(scores: Floats, keep: int) -> Indices:
-    return np.argsort(scores, kind="stable")[..., :keep]
+    return scores.argsort(kind="stable")[..., :keep]
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Chain:
     def _names(self) -> list[str]:
         return unique_names([link.name for link in self._links])
 
-    @property
+    @functools.cached_property
     def _needs_f(self) -> bool:
         return any(link.needs_f for link in self._links)
 
@@ -51,7 +51,16 @@ class Chain:
     def _needs_reference(self) -> bool:
         return any(link.needs_reference for link in self._links)
 
-    @property
+    @functools.cached_property
+    def _tracking(self) -> list[str]:
+        return [link.name for link in self._links if link.needs_ids]
+
+    @functools.cached_property
+    def _fits(self) -> set[tuple[int, int | None]]:
+        """The n and f that have passed `_check`."""
+        return set()
+
+    @functools.cached_property
     def _takes_weights(self) -> bool:
         return self.rule._takes_weights and all(stage.keeps_clients for stage in self.stages)
 
@@ -73,6 +82,8 @@ class Chain:
 
     def _check(self, n: int, f: int | None) -> None:
         """Raise, saying what would work, unless the chain can run on n rows with this f."""
+        if (key := (n, f)) in self._fits:
+            return
         if f is None and self._needs_f:
             needy = next(link for link in self._links if link.needs_f)
             most = self._largest_f(n, n)
@@ -96,6 +107,7 @@ class Chain:
             )
         for link, size in zip(self._links, self._sizes(n), strict=True):
             link._refuse_size(size, f)
+        self._fits.add(key)
 
     def _run(self, stack: Stack, states: State, round: Round) -> Step:
         """The result as a stack of one row, with state and measurements under each link's name."""
@@ -114,7 +126,7 @@ class Chain:
 
         rounds = []
         for k, (name, stage) in enumerate(zip(self._names, self.stages, strict=False)):
-            round = replace(round, _name=name, _size=stack.shape[1])
+            round = round._for(name, stack.shape[1])
             rounds.append((name, stage, round))
             before, stack = (
                 stack,
@@ -126,7 +138,7 @@ class Chain:
                     round, f=Chain(self.stages[k + 1 :], self.rule)._fitted(len(stack), round.f)
                 )
         name = self._names[-1]
-        step = self.rule.step(stack, states.get(name), replace(round, _name=name))
+        step = self.rule.step(stack, states.get(name), round._for(name, stack.shape[1]))
         row = _as_row(self.rule, stack, record(name, step))
         for name, stage, round in reversed(rounds):
             row = record(name, stage._finish(row, new_states.get(name), round))

@@ -1,5 +1,6 @@
 """Rules that pull a point towards the updates, each with a bounded force."""
 
+import math
 from typing import Literal
 
 import numpy as np
@@ -11,7 +12,9 @@ from phalanx._backends.sources import Dense, Source, WindowMean
 from phalanx._stack import Stack, clip_factors
 from phalanx.rules._base import Round, Rule, Selection, State, Step, middle, odds
 
-_MAX_GRAM_ROWS = 256
+_ROWS_PER_PASS, _FEWEST_PASSES = 12, 5
+"""The Gram matrix of n rows costs about n / 12 passes, and few stacks converge in under 5."""
+_MAX_GRAM_ROWS, _MAX_KEPT = 2048, 1 << 22
 
 
 class GeometricMedian(Rule, name="geometric_median"):
@@ -33,60 +36,63 @@ class GeometricMedian(Rule, name="geometric_median"):
     _streams = True
 
     def select(self, stack: Stack, f: int) -> Selection:
-        point = (_InSpan if len(stack) <= _MAX_GRAM_ROWS else _InSpace)(stack)
-        steps = 0
-        while steps < self.steps:
-            distances = np.maximum(point.distances(), self.nu)
-            weights = distances.min() / distances
-            moved, norm = point.move(weights / weights.sum())
-            steps += 1
-            if moved < self.tolerance * max(norm, self.nu):
-                break
-        return Selection.mean(weights, steps=steps)
+        """A step costs a pass over the rows, or next to nothing once their Gram matrix is known.
+        So passes are taken only while the rest are expected to cost less than that matrix."""
+        from phalanx._backends.cpu.weiszfeld import in_span
+
+        n, scale, steps, centre = len(stack), stack._scale(), 0, None
+        price = n / _ROWS_PER_PASS if n <= _MAX_GRAM_ROWS else math.inf
+        if price >= _FEWEST_PASSES:
+            point, moved = _Point(stack), math.inf
+            while True:
+                weights = np.maximum(point.distances, self.nu)
+                weights, steps, last = weights.min() / weights, steps + 1, moved
+                moved, norm = point.move(weights) if steps < self.steps else (0.0, 1.0)
+                enough = self.tolerance * max(norm, self.nu)
+                if moved < enough:
+                    return Selection.mean(weights, steps=steps)
+                if price < math.inf and moved * min(moved / last, 1.0) ** price > enough:
+                    break
+            centre = point.row
+        gram = passes.gram(stack._source, scale, centre)
+        weights, more = in_span(gram, self.nu * scale, self.tolerance, self.steps - steps)
+        return Selection.mean(weights, steps=steps + more)
 
     def kappa(self, n: int, f: int) -> float:
         return 4 * (1 + odds(n, f)) ** 2
 
 
-class _InSpan:
-    """A point as the median plus a mixture of the rows' offsets: one pass serves all steps."""
-
-    def __init__(self, stack: Stack) -> None:
-        self.scale = stack._scale()
-        self.gram = passes.gram(stack._source, self.scale)
-        self.weights = np.zeros(len(stack) + 1)
-        self.gaps = self._lengths(self.gram.diagonal())
-
-    def _lengths(self, squares: Floats) -> Floats:
-        return np.sqrt(np.maximum(squares, 0.0)) / self.scale
-
-    def distances(self) -> Floats:
-        return self.gaps[:-1]
-
-    def move(self, weights: Floats) -> tuple[float, float]:
-        """Go to a mixture of the rows; return how far that is, and the new norm."""
-        change = -self.weights
-        self.weights[:-1] = weights
-        change += self.weights
-        pulled = self.gram @ self.weights
-        self.gaps = self._lengths(self.gram.diagonal() - 2 * pulled + self.weights @ pulled)
-        return float(self._lengths(change @ self.gram @ change)), self.gaps[-1]
-
-
-class _InSpace:
-    """The same for many rows, where a few passes cost less than their Gram matrix."""
+class _Point:
+    """A point that starts at the median, with each row's distance from it. It is kept as a vector
+    if that is small, and otherwise computed again block by block, so that memory stays flat."""
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
-        self.point: Source = WindowMean(stack._source, passes.median_window(len(stack)))
-
-    def distances(self) -> Floats:
-        return self.stack.distances(self.point)
+        self.row: Source | None = None
+        self._go(WindowMean(stack._source, passes.median_window(len(stack))))
 
     def move(self, weights: Floats) -> tuple[float, float]:
-        last, row = self.point, self.stack._combined(weights)
-        self.point = row._source
-        return float(row.distances(last)[0]), float(row.norms()[0])
+        """Go to a weighted mean of the rows. Returns how far that is, and the new norm."""
+        return self._go(self.stack._combined(weights, weights.sum())._source)
+
+    def _go(self, row: Source) -> tuple[float, float]:
+        source, last, scale = self.stack._source, self.row, self.stack._scale()
+        backend, n = source.backend, source.n
+        kept = backend.empty((1, source.d), backend.wide) if source.d <= _MAX_KEPT else None
+
+        def add(lo: int, hi: int, total: Floats) -> None:
+            values = row.read(lo, hi)
+            backend.add_squares(source.block(lo, hi), values[0], scale, total[:n])
+            if last is not None:
+                block = backend.wrap(values)
+                backend.add_squares(block, last.read(lo, hi)[0], scale, total[n : n + 1])
+                backend.add_squares(block, None, scale, total[n + 1 :])
+            if kept is not None:
+                kept[:, lo:hi] = values
+
+        lengths = np.sqrt(passes.fold(row, (n + 2,), add)) / scale
+        self.row, self.distances = row if kept is None else Dense(kept, backend), lengths[:n]
+        return float(lengths[n]), float(lengths[n + 1])
 
 
 class CenteredClipping(Rule, name="centered_clipping"):

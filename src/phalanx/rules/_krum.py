@@ -11,12 +11,14 @@ from phalanx._stack import Stack
 from phalanx.rules._base import Round, Rule, Selection, State, Step, check_cubic, lowest, odds
 from phalanx.rules._coordinate import window_mean
 
+_LARGEST = float(np.finfo(np.float64).max)
+
 
 def krum_scores(distances: Floats, neighbors: int) -> Floats:
     """Each row's sum over its nearest others. A row's own distance, 0, sorts first."""
-    with np.errstate(over="ignore"):
-        scores: Floats = np.sort(distances, axis=1)[:, 1 : neighbors + 1].sum(axis=1)
-    return np.minimum(scores, np.finfo(np.float64).max)
+    nearest = np.minimum(distances, _LARGEST / len(distances))  # Or the sum would overflow.
+    nearest.sort(axis=1)
+    return np.asarray(np.add.reduce(nearest[:, 1 : neighbors + 1], axis=1))
 
 
 class _Scored(Rule):
@@ -42,7 +44,7 @@ class _Scored(Rule):
     def _best(self, stack: Stack, f: int, keep: int) -> tuple[Selection, list[object]]:
         scores = krum_scores(stack.squared_distances(), self._count(len(stack), f))
         ids = stack.ids or range(len(stack))
-        return Selection.lowest(scores, keep), [ids[i] for i in lowest(scores, keep)]
+        return Selection.lowest(scores, keep), [ids[i] for i in lowest(scores, keep).tolist()]
 
 
 class Krum(_Scored, name="krum"):

@@ -38,7 +38,12 @@ def _readable(array: Any, dtype: DType) -> Any:
 
 def _rows(array: Any, dtype: DType) -> Rows:
     array = _readable(array, dtype)
-    addresses = np.arange(len(array), dtype=np.int64) * array.strides[0] + array.ctypes.data
+    first, stride = array.ctypes.data, array.strides[0]
+    addresses = (
+        np.arange(first, first + len(array) * stride, stride, dtype=np.int64)
+        if stride
+        else np.full(len(array), first, np.int64)
+    )
     return Rows(addresses, _LIKE[dtype], array.shape[1], array)
 
 

@@ -1,0 +1,55 @@
+"""The manual's examples run, its links lead somewhere, and its reference is current."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"(<!-- Not run.*\n)?```(python|sh|toml)\n([\s\S]*?)```")
+each = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@each
+def test_examples(page, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples", "examples")
+    rng, names = np.random.default_rng(0), {"__name__": "example"}
+    for name in "abc":
+        save_file({"w": rng.normal(size=9)}, f"{name}.safetensors")
+    with h5py.File("traces.ets", "w") as file:
+        file["traces"] = rng.normal(size=(40, 9))
+        file["metadata/plaintext"] = rng.integers(256, size=(40, 16))
+    for skipped, language, code in BLOCK.findall(page.read_text("utf-8")):
+        if saved := re.match(r"# (\w+\.(py|toml))\n", code):
+            Path(saved[1]).write_text(code, "utf-8")
+        elif language == "python" and not skipped:
+            exec(compile(code, page.name, "exec"), names)
+        elif not skipped:
+            for _, *words in map(shlex.split, re.findall(r"(?m)^phalanx [^#\n]*", code)):
+                if words[0] in ("run", "compare", "audit") and "--rounds" not in words:
+                    words += ["--rounds", "2"]
+                outcome = cli(*words)
+                assert outcome.status == 0, (words, outcome.err)
+
+
+@each
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", path.read_text("utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_reference_is_current():
+    page = runpy.run_path(str(ROOT / "tools/reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == page + "\n", "run: make reference"

@@ -1,0 +1,46 @@
+"""Print docs/reference.md, from the classes. `make reference` runs this."""
+
+import phalanx
+from phalanx._config import Config
+
+HEAD = """\
+# Reference
+
+`make reference` generates this page from the classes; `phalanx list` prints the same components.
+
+A **spec** names a component in Python, on the command line and in TOML: `median`,
+`dirichlet(alpha=0.5)`, `arc+nnm+trimmed_mean`, `badnets+scaling(factor=10)`. Values are literals
+and are never evaluated. Case, and `-` or `_`, make no difference. A parameter may be given by
+position, and a bare word is a string. [Choosing a defence](defences.md) explains the promises, and
+[Attacks and audits](attacks.md) what an attack sees. Every attack also takes `start` and `stop`."""
+TITLES = {"continual": "Continual learning"}
+
+
+def component(entry: dict) -> str:
+    facts = [f"Needs {entry['requirement']}." if "requirement" in entry else ""]
+    facts += ["f must be given." if entry.get("needs_f") else ""]
+    facts += [
+        f"{key.capitalize()}: **{entry[key]}**." for key in ("promise", "sees") if key in entry
+    ]
+    parts = [f"### `{entry['spec']}`", entry["description"], " ".join(filter(None, facts))]
+    return "\n\n".join(filter(None, parts))
+
+
+def settings() -> str:
+    rows = ["| Setting | Default | Meaning |", "| --- | --- | --- |"]
+    for name, field in Config.model_fields.items():
+        default = "" if field.default is None else f"`{field.default}`"
+        rows.append(f"| `{name}` | {default} | {field.description} |")
+    intro = "Each is a flag (`--batch-size`), a keyword argument and a TOML key."
+    return f"## Settings\n\n{intro}\n\n" + "\n".join(rows)
+
+
+def page() -> str:
+    parts = [HEAD]
+    for kind, entries in phalanx.components().items():
+        parts += [f"## {TITLES.get(kind, kind.capitalize())}", *map(component, entries)]
+    return "\n\n".join([*parts, settings()])
+
+
+if __name__ == "__main__":
+    print(page())
