@@ -159,3 +159,28 @@ def test_memory_stays_flat_as_files_grow(files, tmp_path, monkeypatch):
     monkeypatch.setenv("PHALANX_NUM_THREADS", "1")
     peak(1)
     assert peak(3000) < 1.2 * peak(300)
+
+
+def test_no_one_folder_sets_a_setting(tmp_path):
+    configs = [
+        {"alpha": 800, "modules": ["a", "b", "c"], "path": "x", "auto_map": "evil"},
+        {"alpha": 8, "modules": ["b", "c", "a"], "path": "y"},
+        {"alpha": 8, "modules": ["c", "a", "b"], "path": "z"},
+    ]
+    folders = [
+        sharded(tmp_path / f"c{k}", model(k, 1), json.dumps(c)) for k, c in enumerate(configs)
+    ]
+    with pytest.warns(phalanx.PhalanxWarning, match="path in config.json"):
+        phalanx.aggregate_files(folders, "median", out=tmp_path / "out")
+    found = json.loads((tmp_path / "out/config.json").read_text())
+    assert found == {"alpha": 8, "modules": ["a", "b", "c"]}
+
+
+def test_training_checkpoints_merge_by_key(cli, tmp_path):
+    paths = [tmp_path / f"c{k}.ckpt" for k in range(3)]
+    for k, path in enumerate(paths):
+        torch.save({"state_dict": {"w": torch.tensor([k + 0.5])}, "name": "x"}, path)
+    flags = ["aggregate", *paths, "--rule", "median", "--out", tmp_path / "out.pt"]
+    assert "give --key" in cli(*flags).err
+    assert cli(*flags, "--key", "state_dict").status == 0
+    assert torch.load(tmp_path / "out.pt") == {"w": 1.5}

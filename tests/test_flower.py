@@ -188,3 +188,12 @@ def test_mistakes_show_before_the_first_round():
     ]:
         with pytest.raises(phalanx.PhalanxError, match=message):
             RobustStrategy(rule, f=f)
+
+
+def test_a_failing_client_does_not_stop_a_rule_at_its_limit():
+    reports, grid = [], Grid({}, lambda node, content: content if node > 1 else Error(1, "down"))
+    for f in (2, 5):
+        start(RobustStrategy("trimmed_mean", f=f, on_round=reports.append), grid, 1)
+    assert [(report.f, report.skipped) for report in reports] == [(2, None), (4, None)]
+    with pytest.raises(phalanx.PhalanxError, match="cannot withstand"):
+        RobustStrategy("median", f=0.6)

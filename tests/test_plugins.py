@@ -89,3 +89,23 @@ def test_a_rules_mistakes_are_caught():
     assert x.all()
     with pytest.raises(PhalanxError, match="built-in"):
         type("Mine", (phalanx.rules.Rule,), {"__module__": __name__}, name="median")
+
+
+def test_mistakes_in_a_class_are_named():
+    class Misnamed(phalanx.attacks.Attack):
+        def attack(self, view):
+            return -view.own.values()
+
+    class Remembers(phalanx.rules.Rule):
+        def reduce(self, stack, f):
+            self.last = stack.median()
+
+    class Indices(phalanx.rules.Rule):
+        def select(self, stack, f):
+            return [0, 1]
+
+    with pytest.raises(phalanx.PhalanxError, match="craft or corrupt"):
+        phalanx.poison(np.eye(3), Misnamed(), byzantine=[0])
+    for rule, message in ((Remembers(), "frozen"), (Indices(), "must return a Selection")):
+        with pytest.raises(phalanx.PhalanxError, match=message):
+            phalanx.aggregate(np.eye(3), rule, f=1)

@@ -210,3 +210,14 @@ def test_the_command(cli, tmp_path):
     assert found["groups"].tolist() == [0, 1] and (tmp_path / "a.png").stat().st_size > 5000
     close(cli("stats", tmp_path / "a.ets", "--json").json["mean"], x.mean(axis=0))
     assert "Did you mean 'text'" in cli("stats", tmp_path / "a.ets", "--group-by", "txt").err
+
+
+def test_a_reused_buffer_is_copied_and_a_mask_is_refused():
+    def rows():
+        buffer = np.zeros(2)
+        for buffer[:] in range(5):
+            yield buffer
+
+    close(stats.mean(Stack.from_rows(rows())), [2, 2])
+    with pytest.raises(PhalanxError, match="masked"):
+        stats.mean(np.ma.masked_greater([[1.0], [999.0]], 10))

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from torch import nn
 
@@ -213,3 +214,31 @@ def test_a_later_format_is_refused_not_replaced(tmp_path):
     path.write_text(path.read_text().replace('"version": 1', '"version": 99'))
     with pytest.raises(phalanx.PhalanxError, match="Upgrade"):
         phalanx.compare(**QUICK, out=tmp_path)
+
+
+def test_what_goes_by_one_name_is_never_averaged_as_seeds(tmp_path):
+    def scaled(factor):
+        class Mine(phalanx.rules.Rule):
+            def reduce(self, stack, f):
+                return factor * stack.median()
+
+        return Mine()
+
+    data = np.random.default_rng(0).normal(size=(60, 3)), np.arange(60) % 2
+    setting = QUICK | {"data": data, "seed": [0, 1], "lr": np.array([0.1]), "out": tmp_path}
+    (cell,) = phalanx.compare(**setting | {"rule": scaled(1)}).cells
+    assert (cell["rule"], cell["seeds"]) == ("mine", [0, 1])
+    both = phalanx.compare(**setting | {"rule": [scaled(-1), scaled(2)]})
+    assert [cell["seeds"] for cell in both.cells] == [[0, 1]] * 2
+    assert phalanx.load_results(tmp_path).groupby("rule").size().tolist() == [2] * 3
+
+
+def test_a_rule_with_a_missing_run_has_no_worst_case():
+    class Frail(phalanx.rules.Rule):
+        def reduce(self, stack, f):
+            assert stack.norms().max() < 100
+            return stack.median()
+
+    result = phalanx.compare(**QUICK | {"rule": Frail(), "attack": ["none", "ipm(1e6)"]})
+    assert str(result).splitlines()[2].split()[2:] == ["?", "?"]
+    assert "test_store.py, line" in result.failed[0]["where"]

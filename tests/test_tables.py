@@ -156,3 +156,11 @@ def test_a_column_gives_the_clients(load, tmp_path):
     load(CLEAN)
     run = phalanx.run(data=tmp_path / "data.csv", partition="natural(column='town')", rounds=1)
     assert (run.config["clients"], run.data["shape"]) == (3, [2])
+
+
+def test_misspelt_labels_and_rows_of_totals_are_warned_of(load):
+    named = written([HEADER, *([*row[:3], ["cat", "dog", "Cat."][row[3]]] for row in ROWS)])
+    with pytest.warns(phalanx.PhalanxWarning, match="'Cat.', 'cat'"):
+        load(named)
+    with pytest.warns(phalanx.PhalanxWarning, match=r"\['30'\] have one row"):
+        load(CLEAN + "0.1,Total,270,30\n")

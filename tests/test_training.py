@@ -241,3 +241,8 @@ def test_out_saves_the_final_model(tmp_path):
     again = phalanx.run(**setting)
     assert again.seconds == run.seconds and again.history[-1]["validation_accuracy"] > 0.2
     torch.testing.assert_close(saved, dict(again.model.state_dict()))
+
+
+def test_an_unstable_ewc_penalty_is_warned_of():
+    with pytest.warns(phalanx.PhalanxWarning, match="strength under"):
+        phalanx.run(**WHOLE, tasks=TASKS, continual="ewc(strength=1e4)", rounds=1)

@@ -10,6 +10,7 @@ from phalanx import _plugins, _spec
 from phalanx.errors import PhalanxError, unknown
 
 _REGISTRY: dict[str, dict[str, type["Component"]]] = {}
+_LIST = re.compile(r"'[\d.]+(, ?[\d.]+)+'")
 C = TypeVar("C", bound="Component")
 
 
@@ -59,6 +60,11 @@ class Schema(pydantic.BaseModel):
         return (
             f"The {cls._noun} {key}={values[key]!r}{cls._where()} is not valid: "
             f"it should {', or '.join(wants)}."
+            + (
+                " For several values, repeat the flag."
+                if _LIST.fullmatch(repr(values[key]))
+                else ""
+            )
         )
 
 
@@ -93,6 +99,15 @@ class Component(Schema):
         if cls.name in family and is_builtin(family[cls.name]):
             raise PhalanxError(f"{cls.name!r} is a built-in {cls._family}: choose another name.")
         family[cls.name] = cls
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise PhalanxError(
+                f"{self.name} cannot set self.{name}, since components are frozen. Declare a "
+                f"parameter as a field ({name}: float = 1.0), and return what changes as a Step's "
+                "state."
+            )
+        super().__setattr__(name, value)
 
     @classmethod
     def _where(cls) -> str:
@@ -173,4 +188,5 @@ def _lookup(base: type[C], name: str) -> type[C]:
     for candidate, cls in known.items():
         if candidate.replace("_", "") == name.replace("_", ""):
             return cls
-    raise unknown(base._family, name, known)
+    own = " For your own, give --plugin." if base._family in ("rule", "attack", "model") else ""
+    raise PhalanxError(f"{unknown(base._family, name, known)}{own}")

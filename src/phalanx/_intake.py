@@ -41,6 +41,7 @@ class Intake:
         self.positional = not isinstance(updates, Mapping)
         self.pieces: dict[Hashable, dict[Path, Array]] = {}
         self.matrix: Array = None
+        self.based = base is not None
         if isinstance(updates, Stack | np.ndarray) or arrays.is_tensor(updates):
             source = self._read_matrix(updates, base, device)
         else:
@@ -86,7 +87,7 @@ class Intake:
         if self.matrix is not None and len(spans) == 1:
             values = self.result_pieces(row.read(*spans[0])[0], spans[0], saturate)[0][2]
             return _tree.as_kind(copied(values), layout._vector[0].kind)
-        home = _backends.select(layout._device)
+        home = _backends.select(layout._device and arrays.holder(layout._device, layout._dtype))
         outputs = [home.empty((s.size,), self.result_dtype(s)) for s in layout._vector]
 
         def fill(span: Span) -> None:
@@ -199,7 +200,8 @@ class Intake:
     def _nothing_left(self) -> TooFewUpdatesError:
         return TooFewUpdatesError(
             f"Too few updates are left: all {len(self.ids)} were rejected "
-            f"({summarise(self.rejected)}).",
+            f"({summarise(self.rejected)})."
+            + (" The base sets the structure that is expected." if self.based else ""),
             self.rejected,
         )
 
@@ -241,7 +243,7 @@ def _fault(pieces: Mapping[Path, Array]) -> str:
     return "the update is so large that its squared norm overflows"
 
 
-def _commonest(values: Iterable[T]) -> T:
+def commonest(values: Iterable[T]) -> T:
     """Ties go to the first, which belongs to the lowest id."""
     return Counter(values).most_common(1)[0][0]
 
@@ -254,7 +256,7 @@ def _expected(clients: list[Parts], base: Any) -> Layout:
 
     outlines = [outline(leaves) for leaves, _ in clients]
     if base is None:
-        common = _commonest(outlines)
+        common = commonest(outlines)
         voters = [parts for parts, own in zip(clients, outlines, strict=True) if own == common]
     else:
         try:
@@ -263,11 +265,11 @@ def _expected(clients: list[Parts], base: Any) -> Layout:
             raise PhalanxError(f"The base is not usable: {error}.") from None
         common = outline(voters[0][0])
     shapes = [_containers(node) for _, node in voters]
-    template, node = voters[shapes.index(_commonest(shapes))]
+    template, node = voters[shapes.index(commonest(shapes))]
     slots = []
     for path, leaf in template.items():
         forms = ((arrays.dtype_of(each[path].array), each[path].kind) for each, _ in voters)
-        slots.append(Slot(path, tuple(leaf.array.shape), *_commonest(forms)))
+        slots.append(Slot(path, tuple(leaf.array.shape), *commonest(forms)))
     peers = [leaves for (leaves, _), own in zip(clients, outlines, strict=True) if own == common]
     return Layout(slots, node, _agreed_ties([leaves for leaves, _ in voters], peers), template)
 

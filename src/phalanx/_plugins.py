@@ -40,6 +40,8 @@ def run_source(path: str, source: bytes) -> None:
     name = MODULE_PREFIX + hashlib.sha256(source).hexdigest()[:16]
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__ = str(Path(path).resolve())
+    if (folder := os.path.dirname(module.__file__)) not in sys.path:
+        sys.path.append(folder)  # As a script can, it may import the files beside it.
     linecache.checkcache(module.__file__)
     try:
         exec(compile(source, module.__file__, "exec", dont_inherit=True), module.__dict__)

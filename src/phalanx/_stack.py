@@ -307,6 +307,10 @@ class Stack:
 def as_matrix(array: Array) -> Array:
     if isinstance(array, Stack):
         return array.values() if array._array is None else array._array
+    if isinstance(array, str | os.PathLike):
+        raise PhalanxError(f"To read a file, use Stack.open({os.fspath(array)!r}).")
+    if isinstance(array, np.ma.MaskedArray) and np.any(array.mask):
+        raise PhalanxError("A stack cannot have masked values: fill them, or leave their rows out.")
     if arrays.is_tensor(array):
         array = array.detach()
     elif not isinstance(array, FileArray):

@@ -22,6 +22,8 @@ def _field(stack: Stack, given: str) -> NDArray[Any]:
     """name, name[3] or name:3."""
     match = None if given in stack.fields else re.fullmatch(r"(.+?)(?:\[(\d+)\]|:(\d+))", given)
     name = match[1] if match else given
+    if name not in stack.fields and name in stack.meta:
+        raise PhalanxError(f"{name!r} does not have one entry for each of {len(stack):,} rows.")
     if name not in stack.fields:
         raise unknown("field", name, stack.fields)
     values = stack.fields[name]
@@ -47,6 +49,8 @@ def summarise(
             raise unknown("statistic", name, NAMES)
     if ("pearson" in names) != (against is not None):
         raise PhalanxError("--stat pearson and --against FIELD go together.")
+    if against is not None and group_by is not None:
+        raise PhalanxError("pearson is over all rows: leave --group-by out.")
     columns = stats._Columns(stack, device)
     keys, codes = ([], None) if group_by is None else columns.groups(_field(stack, group_by))
     if "welch_t" in names and len(keys) != 2:

@@ -132,7 +132,9 @@ def _as_leaf(value: Any, path: Path) -> Leaf | None:
         what = "None" if value is None else f"of type {type(value).__name__}"
         raise BadUpdateError(f"{label(path)} is {what}, not an array of numbers")
     if not arrays.is_numeric(arrays.dtype_of(leaf.array)):
-        raise BadUpdateError(f"{label(path)} holds {leaf.array.dtype} values, not real numbers")
+        raise BadUpdateError(
+            f"{label(path)} holds {leaf.array.dtype} values, which are not supported"
+        )
     return leaf
 
 

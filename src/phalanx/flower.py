@@ -98,7 +98,9 @@ class RobustStrategy(_Robust, strategy.FedAvg):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._sent = _arrays(arrays)
-        return super().configure_train(server_round, arrays, config, grid)
+        messages = list(super().configure_train(server_round, arrays, config, grid))
+        self._guard.asked = len(messages)
+        return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -157,7 +159,9 @@ class LegacyRobustStrategy(_Robust, legacy.FedAvg):
         self, server_round: int, parameters: Parameters, client_manager: Any
     ) -> list[tuple[Any, FitIns]]:
         self._sent = _tensors(parameters)
-        return super().configure_fit(server_round, parameters, client_manager)
+        instructions = super().configure_fit(server_round, parameters, client_manager)
+        self._guard.asked = len(instructions)
+        return instructions
 
     def aggregate_fit(
         self, server_round: int, results: list[Any], failures: list[Any]

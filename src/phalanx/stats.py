@@ -51,9 +51,7 @@ class _Columns:
         return tiles.moments(self.array, self.backend, groups, count, **wanted)
 
     def result(self, value: Array) -> Array:
-        """MPS cannot hold float64, so its results stay on the host."""
-        narrow = self.home is not None and self.home.startswith("mps")
-        return arrays.place(value, "cpu" if narrow else self.home)
+        return arrays.place(value, self.home)
 
     def per_row(self, given: Any, what: str) -> NDArray[Any]:
         """One entry for each row, given as such or as the name of a field."""

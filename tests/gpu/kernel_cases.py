@@ -55,5 +55,5 @@ def check(device, sizes):
 
 
 if __name__ == "__main__":
-    check("cpu", [1, 2, 7, 12])
+    check("cpu", [1, 2, 19, 12])
     print("The kernels agree.")

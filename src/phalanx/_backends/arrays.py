@@ -82,15 +82,24 @@ def to_tensor(value: Array) -> Array:
     return torch.from_numpy(array)
 
 
+def holder(device: str, dtype: DType) -> str:
+    """MPS has no float64, so such values stay on the host."""
+    return "cpu" if dtype == FLOAT64 and device.startswith("mps") else device
+
+
 def place(value: Array, device: str | None) -> Array:
     """`value` as a tensor on `device`, or as a NumPy array for None."""
-    return to_host(value) if device is None else to_tensor(value).to(device)
+    if device is None:
+        return to_host(value)
+    return to_tensor(value).to(holder(device, dtype_of(to_tensor(value))))
 
 
 def cast(value: Array, dtype: DType) -> Array:
     """`value` in another dtype. What does not fit a float type becomes infinite."""
     if is_tensor(value):
-        return value.to(getattr(sys.modules["torch"], dtype.name))
+        return value.to(holder(str(value.device), dtype)).to(
+            getattr(sys.modules["torch"], dtype.name)
+        )
     if value.dtype == dtype:
         return value
     with np.errstate(over="ignore", invalid="ignore"):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from phalanx import _atomic
 from phalanx._aggregate import Aggregation, check_f, defend_intake
 from phalanx._backends import passes
 from phalanx._backends.arrays import Floats
@@ -55,6 +56,7 @@ def aggregate_files(
     reference: PathLike | None = None,
     state: PathLike | None = None,
     ids: Sequence[Hashable] | None = None,
+    key: str | None = None,
     seed: int = 0,
     device: Any = None,
     progress: bool | None = None,
@@ -71,6 +73,7 @@ def aggregate_files(
         state: A file that carries the state from one call to the next. It need not exist yet.
         ids: A lasting name for each file's client, for rules that remember clients whose paths
             change.
+        key: The entry that holds the weights in each torch file, such as "state_dict".
     """
     defence, f, meter = as_chain(rule), check_f(f), _Meter(progress)
     if isinstance(files, str | os.PathLike):
@@ -87,12 +90,10 @@ def aggregate_files(
     defence._check(len(names), f)
     if whole := [path for path in (*map(Path, names), *own) if not reading.streams(path)]:
         size = sum(p.stat().st_size for path in whole for p in (path, *path.glob("*.bin")))
-        log.info(
-            f"Only safetensors stream: {len(whole)} inputs take about {_amount(size)} of memory."
-        )
+        log.info(f"Only safetensors stream: the others take about {_amount(size)} of memory.")
     earlier = load_state(state) if state is not None and os.path.exists(state) else None
-    opened = {key: reading.read(Path(name), meter) for key, name in paths.items()}
-    model, trusted = (_own(path, meter) for path in (base, reference))
+    opened = {client: reading.read(Path(name), meter, key) for client, name in paths.items()}
+    model, trusted = (_own(path, meter, key) for path in (base, reference))
     trees = {k: each.tree if isinstance(each, Checkpoint) else each for k, each in opened.items()}
     intake = Intake(trees, model and model.tree, device)
     writing.check_format(Path(out), intake)
@@ -129,9 +130,10 @@ def aggregate_files(
 
     accepted = [opened[key] for key in intake.stack.ids or ()]
     sound = [each for each in accepted if isinstance(each, Checkpoint)]
-    writing.write(Path(out), intake, [model] if model and model.folder else sound, fill)
-    if state is not None:
-        save_state(outcome.state, state)
+    with contextlib.ExitStack() as both:  # The state moves on only if the output is written.
+        if state is not None:
+            save_state(outcome.state, both.enter_context(_atomic.replacing(Path(state))))
+        writing.write(Path(out), intake, [model] if model and model.folder else sound, fill)
     found = outcome.report(intake, out)
     return replace(
         found,
@@ -142,8 +144,8 @@ def aggregate_files(
     )
 
 
-def _own(path: PathLike | None, meter: _Meter) -> Checkpoint | None:
-    found = None if path is None else reading.read(Path(path), meter)
+def _own(path: PathLike | None, meter: _Meter, key: str | None) -> Checkpoint | None:
+    found = None if path is None else reading.read(Path(path), meter, key)
     if isinstance(found, BadUpdateError):
         raise PhalanxError(f"Cannot read {path}: {found}.")
     return found
@@ -158,7 +160,7 @@ def _check_paths(updates: list[Path], own: list[Path], out: Path, state: Path | 
         if not os.path.exists(path):
             raise PhalanxError(f"There is no file or folder {str(path)!r}.")
         if place(path) in inputs and path not in own:
-            raise PhalanxError(f"{inputs[place(path)]} is given twice, the second time as {path}.")
+            raise PhalanxError(f"{path} is given twice, by one path or by two.")
         inputs[place(path)] = path
     for path in list(inputs.values()):
         folder = path.parent if path.name.endswith(reading.INDEX) else path
@@ -172,13 +174,16 @@ def _check_paths(updates: list[Path], own: list[Path], out: Path, state: Path | 
         raise PhalanxError(f"{out} cannot be both the output and the state.")
     if out.suffix.lower() not in writing.FILES:
         if not any(path.is_dir() or path.name.endswith(reading.INDEX) for path in (*updates, *own)):
-            raise PhalanxError(f"{out} must end in one of {', '.join(writing.FILES)}.")
+            raise PhalanxError(
+                f"{out} must end in one of {', '.join(writing.FILES)}. The output can be a folder "
+                "only if an input is one."
+            )
         if out.is_file() or any(out.glob("*")):
             raise PhalanxError(f"{out} exists already: name a new or empty folder.")
 
 
 def _amount(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{max(size / 1e6, 1):.0f} MB"
 
 
 def _announce_memory(defence: Chain, n: int, d: int, out: Path) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 import zipfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from phalanx import _npy
 from phalanx._checkpoints.streams import Meter, open_safetensors
 from phalanx._data import files
-from phalanx._tree import BadUpdateError, label
+from phalanx._tree import BadUpdateError, label, take_apart
 from phalanx.errors import PhalanxError
 
 INDEX = ".index.json"
@@ -35,18 +36,38 @@ def streams(path: Path) -> bool:
     return ".safetensors" in path.name.lower()
 
 
-def read(path: Path, meter: Meter) -> Checkpoint | BadUpdateError:
+def read(path: Path, meter: Meter, key: str | None) -> Checkpoint | BadUpdateError:
     """A fault is returned, since it is the reason to reject this file."""
     try:
         if path.is_dir() or path.name.endswith(INDEX):
             return _folder(path if path.is_file() else _weights_in(path), meter)
-        return _file(path, meter)
+        found = _file(path, meter)
+        return Checkpoint(_weights(found.tree, key)) if path.suffix.lower() in TORCH else found
     except BadUpdateError as error:
         return error
     except PhalanxError as error:
         return BadUpdateError(str(error).rstrip("."))
     except Exception as error:  # A hostile file can make its library raise anything.
-        return BadUpdateError(f"it is cut short or damaged ({str(error).split('. ')[0]:.120})")
+        return BadUpdateError(
+            f"it is cut short or damaged ({str(error).split('. ')[0] or type(error).__name__:.120})"
+        )
+
+
+def _weights(tree: Any, key: str | None) -> Any:
+    """A training checkpoint keeps the weights beside an optimiser and settings."""
+    entries = (
+        [k for k, v in tree.items() if isinstance(v, Mapping)] if isinstance(tree, Mapping) else []
+    )
+    if key is not None:
+        if key not in entries:
+            raise BadUpdateError(f"it has no entry {key!r} of weights")
+        return tree[key]
+    try:
+        take_apart(tree)
+    except BadUpdateError as error:
+        hint = f"; if its weights are under one of {entries[:5]}, give --key" if entries else ""
+        raise BadUpdateError(f"{error}{hint}") from None
+    return tree
 
 
 def _weights_in(folder: Path) -> Path:

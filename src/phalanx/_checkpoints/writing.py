@@ -2,31 +2,25 @@
 
 import json
 import zipfile
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from phalanx import _atomic, _tree
 from phalanx._backends import arrays
 from phalanx._backends.arrays import Array, DType
+from phalanx._checkpoints import companions
 from phalanx._checkpoints.reading import INDEX, TORCH, Checkpoint
 from phalanx._checkpoints.streams import Writer
-from phalanx._intake import Intake
+from phalanx._intake import Intake, commonest
 from phalanx.errors import PhalanxError
 
-T = TypeVar("T", bound=Hashable)
 Put = Callable[[_tree.Path, int, Array], None]
 """Takes a leaf's path, a position in it, and the values from there on."""
 
 FILES = (".safetensors", ".npz", *TORCH)
-_COMPANIONS, _MAX_COMPANION = (".json", ".txt", ".model", ".jinja"), 1 << 26
-
-
-def _commonest(values: Iterable[T]) -> T:
-    return Counter(values).most_common(1)[0][0]
 
 
 def _name(path: _tree.Path) -> str:
@@ -44,8 +38,7 @@ def check_format(out: Path, intake: Intake) -> None:
 def write(
     out: Path, intake: Intake, trusted: Sequence[Checkpoint], fill: Callable[[Put], None]
 ) -> None:
-    """`fill` computes the result. What is not a weight comes from the majority of `trusted`, in
-    which the first wins ties."""
+    """`fill` computes the result. What is not a weight comes from the majority of `trusted`."""
     layout, suffix = intake.layout, out.suffix.lower()
     forms = {p: (slot.shape, intake.result_dtype(slot)) for p, slot in layout._slots.items()}
     with _atomic.replacing(out) as draft:
@@ -53,7 +46,7 @@ def write(
             _in_memory(draft, suffix, intake, forms, fill)
             return
         named = {_name(path): form for path, form in forms.items()}
-        metadata = dict(_commonest(tuple(sorted(each.metadata.items())) for each in trusted))
+        metadata = companions.voted([each.metadata for each in trusted], len(trusted), [])
         if suffix in FILES:
             writers = dict.fromkeys(named, Writer(draft, named, metadata))
         else:
@@ -105,12 +98,10 @@ def _folder(
     """A Hugging Face folder: the inputs' shards, their index, and the settings beside them."""
     draft.mkdir()
     folders = [each.folder for each in trusted if each.folder is not None]
-    held = Counter(path.name for folder in folders for path in _companions(folder))
-    for name in [name for name, count in held.items() if 2 * count > len(folders)]:
-        copies = [path for f in folders for path in _companions(f) if path.name == name]
-        (draft / name).write_bytes(_commonest(path.read_bytes() for path in copies))
+    for name, content in companions.agreed(folders).items():
+        (draft / name).write_bytes(content)
     usual = "adapter_model" if (draft / "adapter_config.json").exists() else "model"
-    shards = dict(_commonest(tuple(sorted(each.shards.items())) for each in trusted))
+    shards = dict(commonest(tuple(sorted(each.shards.items())) for each in trusted))
     shards = shards or dict.fromkeys(named, f"{usual}.safetensors")
     writers = {
         file: Writer(draft / file, {k: v for k, v in named.items() if shards[k] == file}, metadata)
@@ -128,10 +119,3 @@ def _folder(
         )
         (draft / f"{stem}.safetensors{INDEX}").write_text(json.dumps(index, indent=2))
     return {name: writers[file] for name, file in shards.items()}
-
-
-def _companions(folder: Path) -> list[Path]:
-    """Settings and tokenisers. Code and pickles are never copied."""
-    paths = (path for path in sorted(folder.iterdir()) if path.suffix in _COMPANIONS)
-    small = (path for path in paths if path.is_file() and path.stat().st_size < _MAX_COMPANION)
-    return [path for path in small if not path.name.endswith(INDEX)]

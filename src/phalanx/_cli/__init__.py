@@ -52,6 +52,7 @@ def main(arguments: list[str] | None = None) -> None:
     level = log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    typer.core.HAS_RICH = False  # Or typer 0.20 escapes the brackets in plain help.
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

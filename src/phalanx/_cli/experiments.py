@@ -54,7 +54,7 @@ def _finish(result: Any) -> None:
     if result.unsaved:
         print(f"Error: {result.unsaved} finished runs could not be saved.", file=sys.stderr)
     if result.failed:
-        print(f"Error: {len(result.failed)} runs failed.", file=sys.stderr)
+        print(f"Error: {len(result.failed)} of the runs failed.", file=sys.stderr)
     if result.failed or result.unsaved:
         raise typer.Exit(1)
 

@@ -27,7 +27,7 @@ def _items(given: list[str] | None) -> list[str] | None:
 def aggregate(
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Files or model folders.")],
     rule: Annotated[str, typer.Option(metavar="SPEC", help="The defence.")],
-    out: Annotated[Path, _file("Its ending sets the format; without one, a Hugging Face folder.")],
+    out: Annotated[Path, _file("Its ending sets the format. For model folders, a new folder.")],
     f: Annotated[
         int | None, typer.Option("--f", metavar="N", help="Bad files to withstand.")
     ] = None,
@@ -40,6 +40,10 @@ def aggregate(
     ids: Annotated[
         list[str] | None,
         typer.Option(metavar="A,B,...", help="Lasting client names, for rules that remember them."),
+    ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Where torch files keep their weights, as state_dict."),
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="For random stages.")] = 0,
     device: Device = None,
@@ -70,6 +74,7 @@ def aggregate(
             reference=reference,
             state=state,
             ids=_items(ids),
+            key=key,
             seed=seed,
             device=device,
         )

@@ -28,7 +28,7 @@ def comparison(result: "Comparison") -> None:
     for note in dict.fromkeys(n for each in result.runs for n in each.notes if "diverged" not in n):
         print(note)
     if result.reused:
-        print(f"Computed {result.computed} runs, and reused {result.reused}.")
+        print(f"Runs: {result.computed} computed, {result.reused} from the store.")
 
 
 def audit(result: "Audit") -> None:

@@ -39,6 +39,8 @@ class Data:
     """How raw values became numbers: a vocabulary, or each column's scale or categories."""
     notes: tuple[str, ...] = ()
     """What was read, and anything that was left out."""
+    origin: str = ""
+    """A short hash of the rows as they were read, before any split."""
 
     @property
     def shape(self) -> tuple[int, ...]:

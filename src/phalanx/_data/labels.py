@@ -1,5 +1,6 @@
 """From labels of any kind to class numbers."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -63,6 +64,27 @@ def number(raws: Sequence[Raw]) -> tuple[tuple[str, ...], list[Indices]]:
         ]
     classes = np.unique(np.concatenate(labels))
     return tuple(map(str, classes)), [np.searchsorted(classes, y) for y in labels]
+
+
+def doubts(classes: Sequence[str], numbers: Sequence[Indices]) -> list[str]:
+    """Signs that a label is misspelt, or that a row of totals was read as data. Such classes are
+    not merged, since "a" and "A" may well be two."""
+    spellings: dict[str, list[str]] = {}
+    for name in classes:
+        spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), []).append(
+            name
+        )
+    alike = [names for names in spellings.values() if len(names) > 1]
+    counts = np.bincount(np.concatenate(numbers), minlength=len(classes))
+    lone = [name for name, count in zip(classes, counts, strict=True) if count == 1]
+    found = (
+        [f"The labels {alike[:3]} are spelt almost alike, but count as classes apart."]
+        if alike
+        else []
+    )
+    if lone and np.median(counts) >= 5:
+        found.append(f"The labels {lone[:5]} have one row each: check that they are classes.")
+    return found
 
 
 def held_out(labels: np.typing.ArrayLike, share: float, rng: np.random.Generator) -> Indices:

@@ -42,7 +42,7 @@ def _users(entry: Entry) -> list[tuple[str, list[Any], list[Any]]]:
         if not rows == labels == promised:
             raise PhalanxError(
                 f"{entry.source}: user {user!r} has {rows} inputs and {labels} labels, and "
-                f"num_samples says {promised}."
+                f"num_samples says {promised!r}."
             )
     return found
 

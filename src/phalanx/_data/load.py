@@ -1,6 +1,7 @@
 """From a configuration to its `Data`: read, split, encode."""
 
 import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,7 @@ from phalanx._data.dataset import Data, Kind, Split
 from phalanx._data.partitions import Scheme
 from phalanx._data.raw import Options, Parts, Raw
 from phalanx._data.tasks import task_sources
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, warn
 
 _READING = [
     "data",
@@ -55,7 +56,7 @@ class Loader:
     """Reads each file once, however many configurations use it."""
 
     def __init__(self) -> None:
-        self._read: dict[Any, tuple[list[Parts], list[str]]] = {}
+        self._read: dict[Any, tuple[list[Parts], list[str], str]] = {}
         self._encoded: dict[Any, Data] = {}
 
     def load(self, config: Config) -> Data:
@@ -63,13 +64,13 @@ class Loader:
         key = (column, *(identity(getattr(config, name)) for name in _READING))
         if key not in self._read:
             self._read[key] = _read(config, column)
-        tasks, notes = self._read[key]
+        tasks, notes, origin = self._read[key]
         drawn = _fraction(config) or any("test" not in parts for parts in tasks)
         key = (key, drawn and config.seed + 1, *(identity(getattr(config, n)) for n in _ENCODING))
         if key not in self._encoded:
             notes = list(notes)
             tasks = [_split(parts, k, config, notes) for k, parts in enumerate(tasks)]
-            self._encoded[key] = _encode(tasks, config, notes)
+            self._encoded[key] = replace(_encode(tasks, config, notes), origin=origin)
         return self._encoded[key]
 
 
@@ -81,7 +82,7 @@ def _fraction(config: Config) -> float | None:
     return config.validation
 
 
-def _read(config: Config, user_column: str | int | None) -> tuple[list[Parts], list[str]]:
+def _read(config: Config, user_column: str | int | None) -> tuple[list[Parts], list[str], str]:
     sources, tests = task_sources(config.tasks), task_sources(config.test_tasks)
     if sources is None and config.test_tasks is not None:
         raise PhalanxError("test_tasks goes with tasks that are given as files.")
@@ -118,7 +119,17 @@ def _read(config: Config, user_column: str | int | None) -> tuple[list[Parts], l
     if config.surrogate is not None:
         tasks[0]["surrogate"] = part(config.surrogate, "train", replace(options, labelled=False))
     tidy = [{name: labels.tidy(raw, options.notes) for name, raw in t.items()} for t in tasks]
-    return tidy, options.notes
+    return tidy, options.notes, _checksum([raw for parts in tidy for raw in parts.values()])
+
+
+def _checksum(raws: Sequence[Raw]) -> str:
+    total = 0
+    for values in (each for raw in raws for each in (raw.x, raw.labels) if each is not None):
+        strings = values.dtype == object
+        total = zlib.crc32(
+            "\0".join(values.flat).encode(errors="replace") if strings else values.tobytes(), total
+        )
+    return f"{total:08x}"[:6]
 
 
 def _split(parts: Parts, task: int, config: Config, notes: list[str]) -> Parts:
@@ -181,6 +192,8 @@ def _encode(tasks: list[Parts], config: Config, notes: list[str]) -> Data:
         encoder = features.fit([raw for _, raw in groups["train"]], config, notes)
     surrogate = [encoder.encode(raw) for _, raw in groups.pop("surrogate")]
     classes, numbers = labels.number(raws)
+    for doubt in labels.doubts(classes, numbers):
+        warn(doubt)
     splits = {}
     for name, group in filter(lambda item: item[1], groups.items()):
         users = [raw.users for _, raw in group if raw.users is not None]

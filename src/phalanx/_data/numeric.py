@@ -33,7 +33,9 @@ def from_arrays(
     try:
         x = arrays.to_host(x)
     except ValueError:
-        raise PhalanxError(f"The rows of {source} differ in shape.") from None
+        raise PhalanxError(
+            f"The rows of {source} differ in shape, or mix numbers with other values."
+        ) from None
     if not x.ndim or not x.size:
         raise PhalanxError(f"{source} holds no rows.")
     if y is None and options.labelled:
@@ -87,7 +89,11 @@ def _inputs(source: str, x: NDArray[Any], options: Options) -> NDArray[Any]:
 
 def from_objects(given: Any, options: Options) -> Parts:
     """`(x, y)` arrays, a torch `Dataset` or any sequence of pairs, or inputs alone."""
+    if hasattr(given, "batch_size"):  # A DataLoader: clients draw batches of their own.
+        given = getattr(given, "dataset", given)
     if isinstance(given, tuple | list) and len(given) == 2 and not np.isscalar(given[1]):
+        if not all(isinstance(part, list | tuple) or hasattr(part, "shape") for part in given):
+            raise PhalanxError("A pair is (x, y) arrays. Give a second data set as test_data.")
         return {"train": from_arrays("the arrays", given[0], given[1], options)}
     if hasattr(given, "shape"):
         return {"train": from_arrays("the array", given, None, options)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from phalanx._training.plan import Plan
 from phalanx.errors import warn
 
 Failure = dict[str, Any]
+_PACKAGE = str(Path(_plugins.__file__).parent)
 
 
 def attempt(plan: Plan, advance: Callable[[int], None], checkpoint: Path | None) -> Run | Failure:
@@ -29,14 +31,22 @@ def attempt(plan: Plan, advance: Callable[[int], None], checkpoint: Path | None)
     except NewerFormatError:
         raise
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            f for f in frames if not f.filename.startswith((_PACKAGE, sys.prefix, sys.base_prefix))
+        ]
+        return {
+            "error": f"{type(error).__name__}: {error}",
+            "where": f"{own[-1].filename}, line {own[-1].lineno}" if own else None,
+            "traceback": traceback.format_exc(),
+        }
 
 
 class Batch:
     def __init__(self, plans: Sequence[Plan], request: Request) -> None:
         self.request, self.store = request, None if request.out is None else Store(request.out)
         self.plans = {fingerprint.fingerprint(plan): plan for plan in plans}
-        self.planned = {key: fingerprint.settings(plan) for key, plan in self.plans.items()}
+        self.planned = {key: plan.settings() for key, plan in self.plans.items()}
         self.runs: dict[str, Run] = {}
         self.failed: list[Failure] = []
         self.unsaved: list[Run] = []
@@ -60,14 +70,19 @@ class Batch:
         """A run that the disk refuses stays in memory, and is offered again after the next."""
         config = self.planned[key]
         if isinstance(outcome, Run):
-            self.runs[key] = replace(outcome, fingerprint=key, config=config)
+            self.runs[key] = replace(
+                outcome,
+                fingerprint=key,
+                config=config,
+                origins=fingerprint.origins(self.plans[key]),
+            )
             self.computed += 1
             self.unsaved += [self.runs[key]] if self.store is not None else []
         else:
             self.failed.append({"config": config, **outcome})
             logging.getLogger("phalanx").warning(
                 f"{config['rule']} against {config['attack']}, seed {config['seed']}, failed: "
-                f"{outcome['error']}"
+                f"{outcome['error']}" + (f" ({outcome['where']})" if outcome.get("where") else "")
             )
         if self.store is None:
             return
@@ -96,6 +111,7 @@ class Batch:
             computed=self.computed,
             reused=len(self.runs) - self.computed,
             failed=self.failed,
+            missing=[config for key, config in self.planned.items() if key not in self.runs],
             unsaved=len(self.unsaved),
         )
 

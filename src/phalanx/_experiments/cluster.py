@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import logging
 import pickle
+import signal
+import threading
 import uuid
 from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
@@ -25,6 +28,19 @@ _LOOPBACK = "127.0.0.1"
 
 
 @contextlib.contextmanager
+def _deaf() -> Iterator[None]:
+    """Processes started meanwhile ignore Ctrl-C, and leave it to this one to end them quietly."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@contextlib.contextmanager
 def connected(workers: int | None, scheduler: Any) -> Iterator[Any]:
     if isinstance(scheduler, distributed.Client):
         yield scheduler
@@ -32,7 +48,8 @@ def connected(workers: int | None, scheduler: Any) -> Iterator[Any]:
     with contextlib.ExitStack() as stack:
         if scheduler is None:
             # Left to itself, Dask binds every interface and looks up an outside address.
-            cluster = distributed.LocalCluster(
+            start = functools.partial(
+                distributed.LocalCluster,
                 n_workers=workers,
                 threads_per_worker=1,
                 processes=True,
@@ -45,7 +62,8 @@ def connected(workers: int | None, scheduler: Any) -> Iterator[Any]:
                 worker_dashboard_address=None,
                 scheduler_kwargs={"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},
             )
-            scheduler = stack.enter_context(cluster)
+            with _deaf():
+                scheduler = stack.enter_context(start())
         try:
             client = distributed.Client(scheduler, timeout=15, set_as_default=False)
         except (OSError, ValueError, TypeError) as error:

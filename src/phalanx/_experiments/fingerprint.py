@@ -6,7 +6,7 @@ import inspect
 import json
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -25,15 +25,16 @@ def _hash(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def settings(plan: Plan) -> dict[str, Any]:
-    """The plan's settings, in which objects with one name are told apart by a short hash."""
-    plain = plan.settings()
-    for key in ("model", "data", "test_data"):
-        given, value = getattr(plan.config, key), plain[key]
-        if isinstance(value, str) and value.startswith("<") and not isinstance(given, str):
-            mark = _describe(plan.model) if key == "model" else plan.data.digest
-            plain[key] = f"{value[:-1]} {mark[:6]}>"
-    return plain
+def origins(plan: Plan) -> dict[str, str]:
+    """Short hashes that tell apart what goes by one name: two versions of a file or of a rule."""
+    parts = {"rule": plan.defence._links, "attack": plan.campaign.attacks, "model": [plan.model]}
+    return {key: _hash(_own_code(own))[:6] for key, own in parts.items()} | {
+        "data": plan.data.origin
+    }
+
+
+def _own_code(parts: Iterable[Any]) -> list[str]:
+    return [_describe(part) for part in parts if not type(part).__module__.startswith("phalanx.")]
 
 
 def fingerprint(plan: Plan) -> str:
@@ -45,8 +46,7 @@ def fingerprint(plan: Plan) -> str:
         kept.pop("tasks", None)
     if not isinstance(plan.config.validation, float):
         kept.pop("validation", None)
-    parts = (*plan.defence._links, *plan.campaign.attacks, plan.model)
-    code = [_describe(part) for part in parts if not type(part).__module__.startswith("phalanx.")]
+    code = _own_code((*plan.defence._links, *plan.campaign.attacks, plan.model))
     return _hash(json.dumps([kept, plan.data.digest, code], sort_keys=True))[:32]
 
 

@@ -1,11 +1,13 @@
 """What runs and comparisons return."""
 
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from phalanx._console import jsonable
+from phalanx._experiments.tables import Table, as_text, tables
 
 if TYPE_CHECKING:
     import pandas
@@ -44,6 +46,8 @@ class Run:
     notes: list[str]
     fingerprint: str = field(default="", repr=False)
     """The key under which the run is stored."""
+    origins: dict[str, str] = field(default_factory=dict, repr=False)
+    """Short hashes of the data and of users' own code, by setting."""
     environment: dict[str, Any] = field(default_factory=dict, repr=False)
     """The versions and the hardware that computed it."""
     detection: dict[str, Any] | None = None
@@ -78,6 +82,24 @@ class Comparison:
     """The `config` and `error` of each run that raised."""
     unsaved: int = 0
     """How many of `runs` could not be written to `out`."""
+    missing: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """The settings of each run that was asked for, but failed or has not finished."""
+
+    def __post_init__(self) -> None:
+        """Where one name stands for several things, each gets its hash, or they would be averaged
+        as if they were seeds."""
+        seen = {(k, str(run.config[k]), v) for run in self.runs for k, v in run.origins.items()}
+        meanings = Counter((key, name) for key, name, _ in seen)
+
+        def marked(run: Run) -> Run:
+            names = {
+                k: f"{run.config[k]} #{v}"
+                for k, v in run.origins.items()
+                if meanings[k, str(run.config[k])] > 1
+            }
+            return run._under(run.config | names)
+
+        object.__setattr__(self, "runs", list(map(marked, self.runs)))
 
     @property
     def cells(self) -> list[dict[str, Any]]:
@@ -113,14 +135,18 @@ class Comparison:
         return pandas.DataFrame(rows)
 
     def __str__(self) -> str:
-        from phalanx._experiments.tables import as_text, tables
+        return "\n\n".join(map(as_text, self._tables()))
 
-        return "\n\n".join(map(as_text, tables(self.cells)))
+    def _tables(self) -> list[Table]:
+        varied = self._varied()
+        gaps = [({k: c.get(k) for k in varied}, c["rule"], c["attack"]) for c in self.missing]
+        return tables(self.cells, gaps)
 
     def _varied(self) -> list[str]:
         """The settings that differ between runs, apart from those that only follow from others."""
-        names = dict.fromkeys(name for run in self.runs for name in run.config)
-        columns = {name: [repr(run.config.get(name)) for run in self.runs] for name in names}
+        configs = [*(run.config for run in self.runs), *self.missing]
+        names = dict.fromkeys(name for config in configs for name in config)
+        columns = {name: [repr(config.get(name)) for config in configs] for name in names}
         varied = [
             n for n in names if n not in ("rule", "attack", "seed") and len(set(columns[n])) > 1
         ]

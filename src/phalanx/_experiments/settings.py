@@ -83,6 +83,8 @@ class Request:
 
 
 def _axis(key: str, value: Any) -> Sequence[Any]:
+    if isinstance(value, np.ndarray) and key not in _PATHS:
+        value = value.tolist()
     several = isinstance(value, list | range) or (isinstance(value, tuple) and key not in _PATHS)
     if several and not value:
         raise PhalanxError(f"The list for {key} is empty.")

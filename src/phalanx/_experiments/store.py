@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -88,7 +89,11 @@ class Store:
 
     def begin(self, planned: dict[str, dict[str, Any]], plugins: Sequence[str]) -> None:
         """Note which runs were last asked for, so that a partial study can be reported."""
-        self._read(self.folder / "study.json", "study")
+        if self.study().get("runs", {}).keys() - planned.keys():
+            logging.getLogger("phalanx").info(
+                f"The report in {self.folder} will describe this study alone. Earlier runs are "
+                f"kept: phalanx report {self.folder} --all"
+            )
         self._write(self.folder / "study.json", "study", {"runs": planned, "plugins": plugins})
 
     def add_audit(self, findings: dict[str, Any]) -> None:
@@ -108,7 +113,11 @@ class Store:
         absent = [key for key, run in found.items() if run is None]
         failed = [self._read(self.path("failed", key), "failure") for key in absent]
         return Comparison(
-            runs=runs, computed=0, reused=len(runs), failed=list(filter(None, failed))
+            runs=runs,
+            computed=0,
+            reused=len(runs),
+            failed=list(filter(None, failed)),
+            missing=[planned[key] for key in absent] if planned else [],
         )
 
     @contextlib.contextmanager

@@ -14,6 +14,8 @@ DIVERGED = "* diverged, and counted at chance accuracy"
 class Table:
     setting: dict[str, Any]
     cells: dict[tuple[str, str], Cell]
+    gaps: list[tuple[str, str]]
+    """The rule and attack of each run that failed or has not finished."""
 
     @property
     def title(self) -> str:
@@ -21,11 +23,12 @@ class Table:
 
     @property
     def rules(self) -> list[str]:
-        return list(dict.fromkeys(rule for rule, _ in self.cells))
+        return list(dict.fromkeys(rule for rule, _ in (*self.cells, *self.gaps)))
 
     @property
     def attacks(self) -> list[str]:
-        return sorted(dict.fromkeys(attack for _, attack in self.cells), key=lambda a: a != "none")
+        attacks = dict.fromkeys(attack for _, attack in (*self.cells, *self.gaps))
+        return sorted(attacks, key=lambda attack: attack != "none")
 
     @property
     def footnotes(self) -> list[str]:
@@ -34,28 +37,42 @@ class Table:
             DIVERGED: any(cell["diverged"] for cell in cells),
             "± half the 95% interval over seeds": any(c["interval"] is not None for c in cells),
             "(in brackets) backdoor success": any("backdoor_success" in cell for cell in cells),
+            f"? {len(self.gaps)} of the runs failed or have not finished": bool(self.gaps),
         }
         return [note for note, applies in notes.items() if applies]
 
-    def worst(self, rule: str) -> Cell:
+    def text(self, rule: str, attack: str) -> str:
+        cell = self.cells.get((rule, attack))
+        return (f"{entry(cell)} ?" if cell else "?") if (rule, attack) in self.gaps else entry(cell)
+
+    def worst(self, rule: str) -> Cell | None:
+        """None while some run of the rule is missing: that one may be its worst."""
         own = [cell for (name, _), cell in self.cells.items() if name == rule]
-        return min(own, key=lambda cell: cell["accuracy"])
+        whole = all(name != rule for name, _ in self.gaps)
+        return min(own, key=lambda cell: cell["accuracy"]) if whole else None
 
     def rows(self) -> list[list[str]]:
         """The header, then a row for each rule."""
         rows = [["rule", *map(attack_label, self.attacks), "worst case"]]
         for rule in self.rules:
-            entries = [entry(self.cells.get((rule, attack))) for attack in self.attacks]
-            rows.append([rule, *entries, f"{self.worst(rule)['accuracy']:.3f}"])
+            worst, entries = self.worst(rule), [self.text(rule, a) for a in self.attacks]
+            rows.append([rule, *entries, f"{worst['accuracy']:.3f}" if worst else "?"])
         return rows
 
 
-def tables(cells: Sequence[Cell]) -> list[Table]:
+def tables(
+    cells: Sequence[Cell], gaps: Sequence[tuple[dict[str, Any], str, str]] = ()
+) -> list[Table]:
     """One table for each setting of the grid's other axes."""
     found: dict[str, Table] = {}
+
+    def table(setting: dict[str, Any]) -> Table:
+        return found.setdefault(repr(setting), Table(setting, {}, []))
+
     for cell in cells:
-        table = found.setdefault(repr(cell["setting"]), Table(cell["setting"], {}))
-        table.cells[cell["rule"], cell["attack"]] = cell
+        table(cell["setting"]).cells[cell["rule"], cell["attack"]] = cell
+    for setting, rule, attack in gaps:
+        table(setting).gaps.append((rule, attack))
     return list(found.values())
 
 

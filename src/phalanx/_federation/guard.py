@@ -77,13 +77,21 @@ class Guard:
                 f"{self.defence} needs the server's own update: pass reference=, a function from "
                 "the round and the global model to that model trained on trusted data."
             )
+        if fraction and all(self.defence._unmet(n, self.budget(n, 0) or 0) for n in (1000, 10_000)):
+            raise PhalanxError(f"{self.defence} cannot withstand a share {f} of the replies.")
+        self.asked = 0
+        """How many clients were sent this round's model."""
         self.seed = secrets.randbits(128) if seed is None else _seeds.check_seed(seed)
         self.state: dict[str, Any] | None = None
 
-    def budget(self, n: int) -> int | None:
-        """A fraction is rounded up, unless the rule can only take it rounded down."""
-        if self.f is None or isinstance(self.f, int):
-            return self.f
+    def budget(self, n: int, silent: int) -> int | None:
+        """A fraction is rounded up, unless the rule can only take it rounded down. A count falls
+        for clients that sent nothing, but only as far as the rule needs: they may be honest."""
+        if self.f is None:
+            return None
+        if isinstance(self.f, int):
+            most = self.defence._largest_f(n, self.f)
+            return most if most is not None and most >= self.f - silent else self.f
         share = round(float(self.f) * n, 6)
         return math.floor(share) if self.defence._unmet(n, math.ceil(share)) else math.ceil(share)
 
@@ -91,7 +99,7 @@ class Guard:
         self, updates: Mapping[Hashable, Any], base: Any, weights: Any, reference: Any
     ) -> tuple[Any, dict[str, Any]]:
         """The new model, or None if the old one stays, and the facts for the round's report."""
-        n, f = len(updates), self.budget(len(updates))
+        n, f = len(updates), self.budget(len(updates), max(self.asked - len(updates), 0))
         try:
             if unmet := n and self.defence._unmet(n, f or 0):
                 raise TooFewUpdatesError(

@@ -1,5 +1,6 @@
 """Separate rows, and their metadata, joined into one array and its fields."""
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -26,10 +27,13 @@ def common_length(lengths: Sequence[int], ragged: str, where: str = "") -> int:
 
 
 def join(rows: Iterable[Any], ragged: str) -> tuple[Array, dict[str, NDArray[Any]]]:
-    given = list(rows)
-    samples = [getattr(row, "samples", row) for row in given]
-    tensors = all(map(arrays.is_tensor, samples))
-    samples = [row.detach() if tensors else arrays.to_host(row) for row in samples]
+    samples, metas = [], []
+    for row in rows:  # Copied at once, since a generator may reuse its buffer.
+        values = getattr(row, "samples", row)
+        samples.append(values.detach().clone() if arrays.is_tensor(values) else np.array(values))
+        metas.append({k: copy.copy(v) for k, v in (getattr(row, "meta", None) or {}).items()})
+    if not all(map(arrays.is_tensor, samples)):
+        samples = list(map(arrays.to_host, samples))
     for i, row in enumerate(samples):
         if row.ndim != 1 or not arrays.is_numeric(arrays.dtype_of(row)):
             raise PhalanxError(
@@ -37,7 +41,7 @@ def join(rows: Iterable[Any], ragged: str) -> tuple[Array, dict[str, NDArray[Any
             )
     length = common_length([len(row) for row in samples], ragged)
     array = arrays.namespace(samples[0]).stack([row[:length] for row in samples])
-    return array, as_fields([getattr(row, "meta", None) or {} for row in given])
+    return array, as_fields(metas)
 
 
 def as_fields(metas: Sequence[Mapping[str, Any]]) -> dict[str, NDArray[Any]]:

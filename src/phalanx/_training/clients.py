@@ -61,17 +61,25 @@ class Velocities:
     def __init__(self, population: int, like: Tensor) -> None:
         self.slots = np.full(population, -1, np.int64)
         self.rates = np.zeros(population)
-        self.values = like.new_empty(population, len(like))  # Pages are mapped when first used.
+        self.values = like.new_empty(0, len(like))
 
     def open(self, clients: Indices, rate: float) -> Indices:
         """The clients' rows of `values`, brought to this rate."""
         new, used = clients[self.slots[clients] < 0], int(self.slots.max()) + 1
         self.slots[new], self.rates[new] = used + np.arange(len(new)), rate
+        self._reserve(used + len(new))
         self.values[used : used + len(new)] = 0
         for client in clients[self.rates[clients] != rate]:
             self.values[self.slots[client]] *= rate / self.rates[client]
         self.rates[clients] = rate
         return self.slots[clients]
+
+    def _reserve(self, rows: int) -> None:
+        """The host maps pages when they are first used; a device needs room to grow in steps."""
+        if rows > len(old := self.values):
+            room = len(self.slots) if old.is_cpu else min(2 * rows, len(self.slots))
+            self.values = old.new_empty(room, old.shape[1])
+            self.values[: len(old)] = old
 
     def snapshot(self) -> dict[str, Any]:
         values = self.values[: int(self.slots.max()) + 1]
@@ -79,6 +87,7 @@ class Velocities:
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.slots, self.rates = saved["slots"], saved["rates"]
+        self._reserve(len(saved["values"]))
         self.values[: len(saved["values"])] = saved["values"]
 
 
@@ -134,7 +143,7 @@ class Clients:
             else:
                 self._descend(work, part, velocity)
             if store is not None and index is not None and velocity is not None:
-                store.index_copy_(0, index, velocity)
+                store[index] = velocity
 
         parallel = network.flat.device.type == "cpu" and not self.engine.draws
         side_by_side(chunk, self._chunks(count), parallel)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from phalanx import _seeds
 from phalanx._backends.arrays import Indices
@@ -17,7 +17,8 @@ from phalanx._training.engines import TEMPERATURE, Minibatch
 from phalanx._training.lessons import Lessons
 from phalanx._training.methods import EWC, CFeD, LwF, Replay
 from phalanx._training.sampling import PADDING, Sampler
-from phalanx._training.threads import side_by_side
+from phalanx._training.threads import cudnn, side_by_side
+from phalanx.errors import warn
 
 _SERVER_BATCH, _FISHER_VALUES, _FISHER_PARTS = 128, 1 << 21, 4
 
@@ -66,6 +67,13 @@ class Curriculum:
         if isinstance(self.method, EWC):
             fisher = self._fisher(task, self.method.samples)
             self.memory["fisher"] = fisher + self.memory.get("fisher", 0.0)
+            limit = 2 / (self.config.lr * float(self.memory["fisher"].max()) or math.inf)
+            plain = self.config.optimizer == "sgd" and not self.config.momentum
+            if plain and 0 < limit < self.method.strength:
+                warn(
+                    f"At lr={self.config.lr}, ewc's penalty overshoots and training is unstable. "
+                    f"Use a strength under {limit:.2g}, a lower rate, or Adam."
+                )
 
     def _softened(self, weights: Tensor, x: Tensor, taught: Tensor) -> Tensor:
         logits = self.network.call(self.network.views(weights), x, training=False)
@@ -160,7 +168,9 @@ class Curriculum:
             return found[0]
 
         parallel = network.flat.device.type == "cpu" and not engine.draws
-        return torch.stack(side_by_side(total, range(_FISHER_PARTS), parallel)).sum(0)
+        recurrent = any(isinstance(layer, nn.RNNBase) for layer in network.module.modules())
+        with cudnn(enabled=not recurrent):  # It differentiates those only in training mode.
+            return torch.stack(side_by_side(total, range(_FISHER_PARTS), parallel)).sum(0)
 
 
 def summary(matrix: Sequence[Sequence[float]]) -> dict[str, Any]:

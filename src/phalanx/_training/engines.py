@@ -187,6 +187,8 @@ class Layerwise(Vectorised):
             if isinstance(layer, nn.Linear):
                 error = error.reshape(k, -1, error.shape[-1])
                 inputs = before.reshape(k, -1, before.shape[-1])
+                if weights.is_mps and not beta:  # There, 0 × NaN would stay NaN.
+                    weights.zero_()
                 weights.baddbmm_(error.transpose(1, 2), inputs, beta=beta, alpha=alpha)
                 biases = error.sum(1)
             else:

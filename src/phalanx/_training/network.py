@@ -60,7 +60,14 @@ def build_module(model: Any, inputs: Inputs) -> nn.Module:
                 "A model factory takes no argument, one (a phalanx.models.Inputs) or two (a row's "
                 f"shape and the number of classes), not {', '.join(p.name for p in needed)}."
             )
-        module = model(*[(), (inputs,), (inputs.shape, inputs.classes)][len(needed)])
+        arguments = [(), (inputs,), (inputs.shape, inputs.classes)][len(needed)]
+        try:
+            module = model(*arguments)
+        except TypeError as error:
+            raise PhalanxError(
+                f"The model factory failed on the arguments {arguments}: {error}. To choose its "
+                "arguments, wrap it, as in lambda shape, classes: Net(shape[0], classes)."
+            ) from error
     if not isinstance(module, nn.Module):
         raise PhalanxError(f"The model must be a torch.nn.Module, not {type(module).__name__}.")
     return copy.deepcopy(module)  # A factory may hand out the same module every time.
@@ -71,7 +78,7 @@ class Network:
     of it. Tied parameters appear once. Frozen parameters stay in the module."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.module = module.to(device).float()
+        self.module = module.float().to(device)
         saved = module.state_dict().keys()
         trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         buffers = {name: b for name, b in module.named_buffers() if name in saved}
@@ -106,7 +113,8 @@ class Network:
             skeleton = copy.deepcopy(self.module, {id(tensor): tensor for tensor in shared})
             self._skeletons[key] = skeleton.train(training)
         module = self._skeletons[key]
-        logits = torch.func.functional_call(module, tensors, (x,)) if tensors else module(x)
+        # On CUDA, a recurrent layer that is called plainly moves its weights out of `flat`.
+        logits = torch.func.functional_call(module, tensors or self.views(self.flat), (x,))
         return cast(Tensor, getattr(logits, "logits", logits))
 
     def keep_variances_positive(self) -> None:

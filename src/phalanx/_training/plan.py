@@ -209,4 +209,4 @@ def _plain(value: Any) -> Any:
         return str(value)
     if isinstance(value, list | tuple) and not any(hasattr(item, "shape") for item in value):
         return [_plain(item) for item in value]
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    return f"<{getattr(value, '__name__', type(value).__name__).strip('<>')}>"

@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def new_network(plan: Plan, purpose: str = "model") -> Network:
-    with seeded(plan.config.seed, purpose):
+    with seeded(plan.config.seed, purpose, device=plan.device):
         module = build_module(plan.model, plan.inputs)
         _materialise(module, plan)
         plan.init.apply(module)

@@ -24,11 +24,27 @@ def _libraries() -> Any:
 
 
 @contextlib.contextmanager
+def cudnn(**flags: bool) -> Iterator[None]:
+    before = {name: getattr(torch.backends.cudnn, name) for name in flags}
+    for name, value in flags.items():
+        setattr(torch.backends.cudnn, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(torch.backends.cudnn, name, value)
+
+
+@contextlib.contextmanager
 def single_threaded_libraries() -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with _libraries().limit(limits=1, user_api="blas"), torch.no_grad():
+        with (
+            _libraries().limit(limits=1, user_api="blas"),
+            torch.no_grad(),
+            cudnn(deterministic=True),
+        ):
             yield
     finally:
         torch.set_num_threads(before)

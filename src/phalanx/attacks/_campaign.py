@@ -28,7 +28,15 @@ class Campaign:
     def of(cls, given: Any) -> "Campaign":
         if isinstance(given, Campaign):
             return given
-        return cls(tuple(resolve_all(Attack, "none" if given is None else given)))
+        attacks = resolve_all(Attack, "none" if given is None else given)
+        for attack in attacks:
+            if (
+                type(attack).craft is Attack.craft
+                and not attack._corrupts
+                and attack.name != "none"
+            ):
+                raise PhalanxError(f"The attack {attack.name} must define craft or corrupt.")
+        return cls(tuple(attacks))
 
     def __str__(self) -> str:
         return "+".join(map(str, self.attacks))

@@ -65,7 +65,8 @@ class Round:
 class Selection:
     """A result that is a weighted sum of rows, over `divisor`.
 
-    It streams, and it explains itself: a client's share follows from its weight.
+    For an average, use `Selection.mean`. It streams, and it explains itself: a client's share
+    follows from its weight.
     """
 
     weights: Floats
@@ -149,7 +150,13 @@ class Rule(Link):
         raise PhalanxError(f"The rule {self.name} must define select, reduce or step.")
 
     def reduce(self, stack: Stack, f: int) -> Array:
-        return self.select(stack, f)
+        selection: object = self.select(stack, f)
+        if not isinstance(selection, Selection):
+            raise PhalanxError(
+                f"{self.name}.select must return a Selection, such as Selection.mean(mask), not "
+                f"{type(selection).__name__}."
+            )
+        return selection
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         """`state` is what the last round's step returned, or None. Leave it unchanged."""

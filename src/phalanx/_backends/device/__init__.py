@@ -12,7 +12,7 @@ from phalanx._backends import arrays
 from phalanx._backends.arrays import FLOAT32, FLOAT64, Array, DType, Floats, Indices
 from phalanx._backends.base import Backend, Mixing, Sums, Window
 from phalanx._backends.device import ranks
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, warn
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -45,6 +45,20 @@ def checked_device(name: object) -> torch.device:
     return torch.device(device.type, current if device.index is None else device.index)
 
 
+def _working_kernels(device: torch.device) -> Any:
+    """Triton comes with torch on Linux, but its first launch needs a C compiler."""
+    if not importlib.util.find_spec("triton"):
+        return None
+    try:
+        from phalanx._backends.device import kernels
+
+        kernels.pairs(torch.zeros(2, 2, device=device), 0)
+    except Exception as error:
+        warn(f"Triton cannot run here, so slower torch operations stand in: {error!s:.200}")
+        return None
+    return kernels
+
+
 class TorchBackend(Backend):
     xp = torch
     device: str
@@ -53,9 +67,8 @@ class TorchBackend(Backend):
         device = checked_device(name)
         self.device, self.wide = str(device), FLOAT32 if device.type == "mps" else FLOAT64
         self.block_values = self.tile_values = 1 << {"cpu": 19, "mps": 23, "cuda": 25}[device.type]
-        self.kernels: Any = None
-        if device.type == "cuda" and importlib.util.find_spec("triton"):
-            self.kernels = importlib.import_module("phalanx._backends.device.kernels")
+        self.kernels: Any = _working_kernels(device) if device.type == "cuda" else None
+        if self.kernels:
             self.tile_values = 1 << 27
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -90,7 +103,9 @@ class TorchBackend(Backend):
 
     def replace(self, block: Tensor, rows: Indices, others: Tensor) -> Tensor:
         dtype = torch.promote_types(block.dtype, others.dtype)
-        return block.to(dtype).index_copy(0, self._moved(rows), others.to(dtype))
+        out = block.to(dtype, copy=True)
+        out[self._moved(rows)] = others.to(dtype)
+        return out
 
     def dense(self, block: Tensor, dtype: DType, offset: Array | None = None) -> Array:
         values = self.asarray(block, dtype)

@@ -15,6 +15,7 @@ from phalanx._backends.networks import network
 
 _NETWORK_BYTES = 512
 """A column must fit one thread's registers: 128 rows of float32, or 64 of float64."""
+_LOAD_ROWS = 16
 _PROGRAMS = 2048
 """About how many programs keep a large card busy."""
 RANK_COLUMNS, PAIR_ROWS, PAIR_COLUMNS = 128, 16, 16
@@ -108,7 +109,6 @@ _RANKS = """
 def ranks_kernel(x, mean, least, most, d, stride, EDGES: tl.constexpr, COLUMNS: tl.constexpr):
     columns = tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < d
-    row = x + columns
     {sort}
     centre = total / {size}
     {nearest}
@@ -134,12 +134,28 @@ _NEAREST = """
 """
 
 
+def _loads(first: int, n: int) -> list[str]:
+    """Load some rows as one tile, and halve it until each is a variable. Triton's time to compile
+    grows with the cube of the number of loads."""
+    lines = [
+        f"rows = (tl.arange(0, {_LOAD_ROWS}).to(tl.int64) + {first})[None, :]",
+        f"mask = inside[:, None] & (rows < {n})",
+        f"v{first} = tl.load(x + columns[:, None] + rows * stride, mask=mask, other=0)",
+    ]
+    for level in range(_LOAD_ROWS.bit_length() - 1):
+        step, left = 1 << level, _LOAD_ROWS >> level + 1
+        for i in range(first, min(first + step, n)):
+            tile = f"tl.reshape(v{i}, (COLUMNS, {left}, 2))" if left > 1 else f"v{i}"
+            lines.append(f"v{i}, v{i + step} = tl.split({tile})")
+    return lines
+
+
 @functools.lru_cache(maxsize=64)
 def ranks_kernel(n: int, window: Window) -> Any:
     """Each thread sorts one column in its registers, with a network pruned to the ranks wanted.
     Triton cannot index registers, so the network is written out, with a variable for each row."""
     low, high, keep = map(int, window)
-    lines = [f"v{i} = tl.load(row, mask=inside, other=0); row += stride" for i in range(n)]
+    lines = [line for first in range(0, n, _LOAD_ROWS) for line in _loads(first, n)]
     for a, b in network(n, *((0, n) if keep else (low, high)), 1).tolist():
         lines.append(f"v{a}, v{b} = tl.minimum(v{a}, v{b}), tl.maximum(v{a}, v{b})")
     wide = [f"v{i}.to(tl.float64)" for i in range(n)]
@@ -164,7 +180,8 @@ def ranks_kernel(n: int, window: Window) -> Any:
     linecache.cache[name] = len(source), None, source.splitlines(keepends=True), name
     scope: dict[str, Any] = {"tl": tl, "__name__": __name__}
     exec(compile(source, name, "exec"), scope)
-    return triton.jit(scope["ranks_kernel"])
+    # Unaligned loads leave each thread one column, and one kernel serves every width.
+    return triton.jit(scope["ranks_kernel"], do_not_specialize=["d", "stride"])
 
 
 def sorts(x: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from matplotlib.figure import Figure
 from phalanx import _atomic, _plotting
 from phalanx._experiments.report import figures, formats
 from phalanx._experiments.results import Comparison, Run
-from phalanx._experiments.tables import Table, attack_label, entry, tables
+from phalanx._experiments.tables import Table, attack_label, entry
 
 _DETAILED, _PANELS = 6, 9
 """Figures of single runs are drawn for this many tables, and for this many attacks in each."""
@@ -52,7 +53,7 @@ class _Gallery:
 def _details(table: Table, groups: figures.Groups, gallery: _Gallery) -> Iterator[dict[str, Any]]:
     def harm(attack: str) -> float:
         own = [cell["accuracy"] for (_, name), cell in table.cells.items() if name == attack]
-        return -1.0 if attack == "none" else float(min(own))
+        return -1.0 if attack == "none" else float(min(own, default=1.0))
 
     attacks = sorted(table.attacks, key=harm)[:_PANELS]
     keys = [(r, a) for a in table.attacks for r in table.rules if a in attacks and (r, a) in groups]
@@ -104,15 +105,25 @@ def _sections(comparison: Comparison, found: Sequence[Table], gallery: _Gallery)
         gallery.add("heat-map", "", figures.heat_map(table))
         yield {
             "table": table,
-            "ranking": sorted(map(table.worst, table.rules), key=lambda cell: -cell["accuracy"]),
-            "figures": list(_details(table, groups, gallery)) if k < _DETAILED else [],
+            "ranking": sorted(
+                filter(None, map(table.worst, table.rules)), key=lambda cell: -cell["accuracy"]
+            ),
+            "figures": list(_details(table, groups, gallery)) if groups and k < _DETAILED else [],
         }
 
 
+def _unmarked(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        k: re.sub(r" #[0-9a-f]{6}$", "", v) if isinstance(v, str) else v for k, v in config.items()
+    }
+
+
 def write(folder: Path, comparison: Comparison, study: dict[str, Any]) -> Path:
-    found, gallery = tables(comparison.cells), _Gallery(folder / "figures")
-    planned = list(study.get("runs", {}).values()) or [run.config for run in comparison.runs]
-    toml = formats.as_toml(planned)
+    found, gallery = comparison._tables(), _Gallery(folder / "figures")
+    planned = list(study.get("runs", {}).values()) or [
+        _unmarked(run.config) for run in comparison.runs
+    ]
+    toml = formats.as_toml(planned, study.get("plugins", []))
     _atomic.write(folder / "table.csv", formats.as_csv(comparison.cells))
     _atomic.write(folder / "table.md", "\n".join(map(formats.as_markdown, found)))
     _atomic.write(folder / "table.tex", "\n".join(map(formats.as_latex, found)))
@@ -136,7 +147,6 @@ def write(folder: Path, comparison: Comparison, study: dict[str, Any]) -> Path:
         sections=sections,
         sweeps=sweeps,
         toml=toml,
-        plugins=study.get("plugins", []),
         notes=list(
             dict.fromkeys(
                 [*runs[0].data["notes"], *(n for r in runs for n in r.notes if "diverged" not in n)]
