@@ -155,7 +155,8 @@ class Stack:
 
     def squared_distances(self) -> Floats:
         """The n × n squared distances between rows, from direct float64 differences."""
-        return self._once("pairs", self._pairs)
+        distances: Floats = self._once("pairs", self._pairs)
+        return distances
 
     def mean(self, weights: ArrayLike | None = None) -> Array:
         """The mean row, weighted if weights are given."""

@@ -6,6 +6,9 @@ import numpy as np
 
 from phalanx._backends.arrays import Indices
 
+MAX_NETWORK = 4096
+"""Above this many rows, columns are sorted one by one: the network's tile would leave the cache."""
+
 
 @functools.lru_cache(maxsize=64)
 def network(n: int, low: int, high: int, run: int) -> Indices:

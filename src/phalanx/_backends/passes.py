@@ -18,9 +18,14 @@ _MAX_PARTS = 64
 _PARTIAL_VALUES = 1 << 22
 
 
-def fold(source: Source, shape: tuple[int, ...], add: Callable[[int, int, Floats], None]) -> Floats:
+def fold(
+    source: Source,
+    shape: tuple[int, ...],
+    add: Callable[[int, int, Floats], None],
+    in_place: bool = False,
+) -> Floats:
     """Call `add(lo, hi, total)` for every block."""
-    spans = source.spans()
+    spans = source.spans(in_place)
     if len(spans) == 1:
         add(*spans[0], total := np.zeros(shape))
         return total
@@ -55,14 +60,14 @@ def squares(source: Source, point: Source | None = None, scale: float = 1.0) -> 
         here = None if point is None else point.read(lo, hi)[0]
         source.backend.add_squares(source.block(lo, hi), here, scale, total)
 
-    return fold(source, (source.n,), add)
+    return fold(source, (source.n,), add, in_place=True)
 
 
 def dots(source: Source, vector: Source) -> Floats:
     def add(lo: int, hi: int, total: Floats) -> None:
         source.backend.add_dots(source.block(lo, hi), vector.read(lo, hi)[0], total)
 
-    return fold(source, (source.n,), add)
+    return fold(source, (source.n,), add, in_place=True)
 
 
 def check_pairwise(n: int) -> None:
@@ -89,7 +94,7 @@ def pairs(source: Source, start: int = 0) -> Floats:
     def add(lo: int, hi: int, total: Floats) -> None:
         source.backend.add_pairs(source.block(lo, hi), start, total)
 
-    return _mirror(fold(source, (source.n, source.n), add))
+    return _mirror(fold(source, (source.n, source.n), add, in_place=True))
 
 
 def median_window(n: int) -> Window:
@@ -125,7 +130,7 @@ def moments(source: Source) -> tuple[Array, Array]:
         mean[lo:hi] = backend.asarray(sums.shift[0] + step)
         variance[lo:hi] = backend.asarray((sums.second[0] / source.n - step * step).clip(min=0))
 
-    backend.map(fill, source.spans())
+    backend.map(fill, source.spans(in_place=True))
     return mean, variance
 
 

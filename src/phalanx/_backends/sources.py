@@ -15,9 +15,11 @@ import numpy as np
 from phalanx._backends import arrays
 from phalanx._backends.arrays import Array, DType, Floats, Indices
 from phalanx._backends.base import Backend, Block, Mixing, Window
+from phalanx._backends.networks import MAX_NETWORK
 
 Span = tuple[int, int]
 _SMALL_LEAF = 1024
+_WIDEST, _FEWEST_BLOCKS = 1 << 16, 8
 
 
 def _cut(lo: int, hi: int, width: int) -> list[Span]:
@@ -33,7 +35,7 @@ class Source(ABC):
     height: int
     """The most rows that computing one block involves."""
     lends = False
-    """Whether a block costs nothing to make, so that unused rows need not be left out first."""
+    """Whether a block is only a view, which costs nothing to make."""
 
     @abstractmethod
     def block(self, lo: int, hi: int) -> Block: ...
@@ -42,10 +44,18 @@ class Source(ABC):
         """A block as an array in the widest type."""
         return self.backend.dense(self.block(lo, hi), self.backend.wide)
 
-    def spans(self) -> list[Span]:
-        """The blocks to read. They depend on shapes alone, so sums do not depend on threads."""
-        width = max(self.backend.block_values // max(self.height, 8) // 64 * 64, 256)
-        return [(0, self.d)] if 0 < self.d <= min(width, _SMALL_LEAF) else self.cuts(width)
+    def spans(self, in_place: bool = False) -> list[Span]:
+        """The blocks to read. They depend on shapes alone, so sums do not depend on threads.
+
+        A reader that copies nothing says `in_place`. Its blocks need not fit a cache, so they are
+        wider, and threads hand over the interpreter less often.
+        """
+        width = max(self.backend.block_values // max(self.height, 8), 256)
+        if 0 < self.d <= min(width, _SMALL_LEAF):
+            return [(0, self.d)]
+        if in_place and self.lends:
+            width = max(width, min(8 * width, _WIDEST, self.d // _FEWEST_BLOCKS + 64))
+        return self.cuts(width // 64 * 64)
 
     def cuts(self, width: int) -> list[Span]:
         return _cut(0, self.d, width)
@@ -63,7 +73,8 @@ class Dense(Source):
         self.array, self.backend = array, backend
         self.n, self.d = array.shape
         self.dtype, self.height = arrays.working_dtype(arrays.dtype_of(array)), self.n
-        self.lends = type(array) is np.ndarray and array.dtype == self.dtype
+        plain = type(array) is np.ndarray and backend.device is None
+        self.lends = plain and array.dtype == self.dtype and array.strides[1] == array.itemsize
 
     def block(self, lo: int, hi: int) -> Block:
         if hi - lo < self.d:
@@ -123,7 +134,7 @@ class Derived(Source):
 class Taken(Derived):
     def __init__(self, parent: Source, rows: Indices) -> None:
         super().__init__(parent, len(rows))
-        self.rows = rows
+        self.rows, self.lends = rows, parent.lends
 
     def block(self, lo: int, hi: int) -> Block:
         return self.backend.take(self.parent.block(lo, hi), self.rows)
@@ -136,6 +147,7 @@ class Replaced(Derived):
     def __init__(self, parent: Source, rows: Indices, others: Source) -> None:
         super().__init__(parent, parent.n)
         self.rows, self.others = rows, others
+        self.lends = parent.lends and others.lends and parent.dtype == others.dtype
 
     def block(self, lo: int, hi: int) -> Block:
         return self.backend.replace(self.parent.block(lo, hi), self.rows, self.others.block(lo, hi))
@@ -155,6 +167,9 @@ class Mixed(Computed):
     def __init__(self, parent: Source, mixing: Mixing) -> None:
         super().__init__(parent, len(mixing.rows))
         self.mixing = mixing
+
+    def spans(self, in_place: bool = False) -> list[Span]:
+        return self.parent.spans(in_place=True) if self.n == 1 else super().spans()
 
     def read(self, lo: int, hi: int) -> Array:
         return self.backend.mix(self.parent.block(lo, hi), self.mixing)
@@ -198,6 +213,9 @@ class WindowMean(Computed):
         super().__init__(parent, 1)
         self.window = window
         self.tallies: dict[int, Floats] | None = {} if explain else None
+
+    def spans(self, in_place: bool = False) -> list[Span]:
+        return self.parent.spans(in_place=self.parent.n <= MAX_NETWORK)
 
     def read(self, lo: int, hi: int) -> Array:
         kept = None

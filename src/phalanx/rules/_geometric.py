@@ -12,8 +12,8 @@ from phalanx._backends.sources import Dense, Source, WindowMean
 from phalanx._stack import Stack, clip_factors
 from phalanx.rules._base import Round, Rule, Selection, State, Step, middle, odds
 
-_ROWS_PER_PASS, _FEWEST_PASSES = 12, 5
-"""The Gram matrix of n rows costs about n / 12 passes, and few stacks converge in under 5."""
+_ROWS_PER_PASS, _FEWEST_PASSES = 25, 5
+"""The Gram matrix of n rows costs about n / 25 passes, and few stacks converge in under 5."""
 _MAX_GRAM_ROWS, _MAX_KEPT = 2048, 1 << 22
 
 

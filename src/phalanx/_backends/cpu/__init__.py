@@ -10,7 +10,7 @@ from phalanx._backends.arrays import FLOAT64, Array, DType, Floats, Indices
 from phalanx._backends.base import Backend, Mixing, Sums, Window
 from phalanx._backends.cpu import linear, ranks
 from phalanx._backends.cpu.simd import GROUP, LANES, TILE_COLUMNS, TILE_ROWS
-from phalanx._backends.networks import network
+from phalanx._backends.networks import MAX_NETWORK, network
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -121,7 +121,7 @@ class CpuBackend(Backend):
 
     def window_mean(self, block: Rows, window: Window, kept: Floats | None = None) -> Array:
         n, ordered = len(block.addresses), block
-        if n > ranks.MAX_NETWORK:
+        if n > MAX_NETWORK:
             ordered = self.wrap(np.sort(self.dense(block, block.like.dtype), axis=0))
             comparators = np.empty((0, 2), np.int64)
         else:

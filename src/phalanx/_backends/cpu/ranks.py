@@ -10,9 +10,6 @@ from phalanx._backends.cpu.jit import kernel
 from phalanx._backends.cpu.linear import scratch
 from phalanx._backends.cpu.simd import GROUP, SORT_BYTES, at, pointer
 
-MAX_NETWORK = 4096
-"""Above this many rows, columns are sorted one by one: the network's tile would leave the cache."""
-
 
 @kernel
 def _fill(rows: Indices, lo: int, used: int, tile: Any) -> None:
