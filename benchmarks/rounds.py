@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import phalanx
 
 SETTING = {"attack": "alie(z=1.5)", "rule": "trimmed_mean", "momentum": 0.9, "eval_every": 10**6}
+SETTING |= {"clients": 100, "byzantine": 20}
 
 
 def images(count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -83,17 +84,13 @@ def main() -> None:
     rows = []
     for model, theirs, rounds in ("mlp", "fc_mnist", 10), ("lenet", "cnn_mnist", 4):
         times: dict[str, list[float]] = {"Phalanx": [], "ByzFL": []}
-        for _ in range(3):
-            run = phalanx.run(
-                **data,
-                **SETTING,
-                model=model,
-                clients=100,
-                byzantine=20,
-                rounds=4 * rounds,
-                progress=False,
-            )
-            times["Phalanx"].append(run.seconds_per_round)
+        explained = []
+        setting = data | SETTING | {"model": model, "rounds": 4 * rounds, "progress": False}
+        for _ in range(5 if model == "mlp" else 3):
+            times["Phalanx"].append(phalanx.run(**setting, explain=False).seconds_per_round)
+            explained.append(phalanx.run(**setting).seconds_per_round)
             times["ByzFL"].append(byzfl_round(theirs, x, y, rounds))
-        rows.append(versus(model, {name: statistics.median(t) for name, t in times.items()}))
-    show("A whole round", ["Model", "Phalanx, ms", "Peer, ms", "Speed-up"], rows)
+        found = {name: statistics.median(each) for name, each in times.items()}
+        rows.append(versus(model, found, f"{found['ByzFL'] / statistics.median(explained):.1f}×"))
+    header = ["Model", "Phalanx, ms", "Peer, ms", "Speed-up", "Recording influence too"]
+    show("A whole round", header, rows)

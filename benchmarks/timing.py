@@ -23,7 +23,7 @@ def race(contenders: Mapping[str, Work], turns: int = 7) -> dict[str, float]:
     for _ in range(turns):
         for name in close:
             time.sleep(0.1)  # OpenMP threads spin for a while after the last contender's work.
-            calls = max(1, min(200, int(0.15 / first[name])))
+            calls = max(1, min(3000, int(0.15 / first[name])))
             times[name].append(_once(contenders[name], calls))
     return first | {name: statistics.median(found) for name, found in times.items()}
 

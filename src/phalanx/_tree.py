@@ -132,9 +132,8 @@ def _as_leaf(value: Any, path: Path) -> Leaf | None:
         what = "None" if value is None else f"of type {type(value).__name__}"
         raise BadUpdateError(f"{label(path)} is {what}, not an array of numbers")
     if not arrays.is_numeric(arrays.dtype_of(leaf.array)):
-        raise BadUpdateError(
-            f"{label(path)} holds {leaf.array.dtype} values, which are not supported"
-        )
+        why = "which are not supported" if "float" in str(leaf.array.dtype) else "not real numbers"
+        raise BadUpdateError(f"{label(path)} holds {leaf.array.dtype} values, {why}")
     return leaf
 
 

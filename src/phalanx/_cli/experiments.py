@@ -78,6 +78,8 @@ def compare(
     with _working(file, json, **settings) as request:
         from phalanx._experiments.compare import compare_request
 
+        if request.out is None:  # Only the store and the report show influence.
+            request.settings.setdefault("explain", False)
         result = compare_request(request)
     print_json(result.to_dict()) if request.json else printing.comparison(result)
     _finish(result)

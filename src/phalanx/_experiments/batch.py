@@ -93,7 +93,8 @@ class Batch:
             if not isinstance(outcome, Run):
                 self.store.save_failure(key, self.failed[-1])
         except WriteError as error:
-            warn(f"{error} Finished runs are kept in memory: free some space, and they are saved.")
+            if len(self.unsaved) <= 1:
+                warn(f"{error} Finished runs are kept in memory: make room, and they are saved.")
 
     def carry_out(self, progress: bool | None) -> Comparison:
         missing = {key: plan for key, plan in self.plans.items() if not self.recall(key)}

@@ -37,7 +37,7 @@ class Table:
             DIVERGED: any(cell["diverged"] for cell in cells),
             "± half the 95% interval over seeds": any(c["interval"] is not None for c in cells),
             "(in brackets) backdoor success": any("backdoor_success" in cell for cell in cells),
-            f"? {len(self.gaps)} of the runs failed or have not finished": bool(self.gaps),
+            f"? failed or not finished ({len(self.gaps)} in all)": bool(self.gaps),
         }
         return [note for note, applies in notes.items() if applies]
 

@@ -10,7 +10,7 @@ from phalanx._backends.arrays import FLOAT64, Array, DType, Floats, Indices
 from phalanx._backends.base import Backend, Mixing, Sums, Window
 from phalanx._backends.cpu import linear, ranks
 from phalanx._backends.cpu.simd import GROUP, LANES, TILE_COLUMNS, TILE_ROWS
-from phalanx._backends.networks import MAX_NETWORK, network
+from phalanx._backends.networks import MAX_NETWORK, program
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -123,13 +123,13 @@ class CpuBackend(Backend):
         n, ordered = len(block.addresses), block
         if n > MAX_NETWORK:
             ordered = self.wrap(np.sort(self.dense(block, block.like.dtype), axis=0))
-            comparators = np.empty((0, 2), np.int64)
+            steps = program(1, 0, 1, GROUP)
         else:
-            comparators = network(n, *((0, n) if window.nearest else window[:2]), GROUP)
+            steps = program(n, *((0, n) if window.nearest else window[:2]), GROUP)
         out = np.empty(block.width)
         tally = _NOTHING if kept is None else kept
         ranks.window_mean(
-            block.addresses, block.like, ordered.addresses, comparators, *window, tally, out
+            block.addresses, block.like, ordered.addresses, steps, *window, tally, out
         )
         return out
 

@@ -76,14 +76,14 @@ def window_mean(
     rows: Indices,
     like: Any,
     ordered: Indices,
-    comparators: Indices,
+    program: Indices,
     low: int,
     high: int,
     nearest: int,
     kept: Floats,
     out: Floats,
 ) -> None:
-    """See `Backend.window_mean`. `ordered` is what `comparators` sort: `rows`, or a sorted copy."""
+    """See `Backend.window_mean`. `ordered` is what `program` sorts: `rows`, or a sorted copy."""
     n, width, columns = len(rows), len(out), SORT_BYTES // like.itemsize
     explain, size = len(kept) > 0, nearest or high - low
     wires = -(-n // GROUP) * GROUP
@@ -93,7 +93,10 @@ def window_mean(
     sources = np.empty(wires, np.int64)
     for j in range(columns):
         beyond[j] = np.inf
-    burst = len(comparators) // n + 1
+    lines = np.empty(2 * len(program), np.int64)  # The next tile, spread over the steps.
+    for k in range(len(lines)):
+        line = k * 4 * n // len(lines)
+        lines[k] = rows[line // 4] + SORT_BYTES + 64 + 64 * (line % 4)
     for lo in range(0, width, columns):
         used, skip = min(columns, width - lo), lo * like.itemsize
         for i in range(wires):
@@ -106,12 +109,7 @@ def window_mean(
             simd.sort_group(at(sources, first), at(tile, first * columns))
         if explain:
             _fill(rows, lo, used, original)
-        for i in range(n):
-            for ahead in range(SORT_BYTES, 2 * SORT_BYTES, 64):
-                simd.prefetch(rows[i] + skip + ahead + 64)
-            for k in range(i * burst, min((i + 1) * burst, len(comparators))):
-                first, second = comparators[k, 0] * columns, comparators[k, 1] * columns
-                simd.compare_exchange(at(tile, first), at(tile, second))
+        simd.run_program(at(tile, 0), at(program, 0), len(program), at(lines, 0), skip)
         simd.mean_wires(at(tile, low * columns), high - low, at(work, 0))
         if nearest:
             _nearest(rows, like, lo, used, tile, nearest, work)

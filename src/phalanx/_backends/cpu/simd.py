@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
 
-from phalanx._backends.networks import network
+from phalanx._backends.networks import KEEP_LESS, SWITCH, network
 
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _AVX512 = "+avx512f" in _FEATURES
@@ -115,13 +115,15 @@ def _total(builder: Any, vector: Any) -> Any:
     return builder.extract_element(vector, _INT32(0))
 
 
-@_instruction(types.void)
-def prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: Any, address: Any) -> None:
     """Start loading one cache line into L2. Any address is safe."""
     byte = ir.IntType(8).as_pointer()
     signature = ir.FunctionType(ir.VoidType(), [byte, _INT32, _INT32, _INT32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     builder.call(function, [builder.inttoptr(address, byte), _INT32(0), _INT32(2), _INT32(1)])
+
+
+prefetch = _instruction(types.void)(_prefetch)
 
 
 def _wire(base: Any) -> Any:
@@ -147,12 +149,40 @@ def _register(base: Any) -> Any:
 
 
 @_instruction(types.void)
-def compare_exchange(builder: Any, first: Any, second: Any) -> None:
-    """Leave the smaller of two wires' values in `first` and the larger in `second`."""
-    places = [_at(builder, base, _INT64(0), _wire(base)) for base in (first, second)]
-    values = _ordered(builder, *(builder.load(place, align=1) for place in places))
-    for value, place in zip(values, places, strict=True):
-        builder.store(value, place, align=1)
+def run_program(builder: Any, tile: Any, steps: Any, count: Any, lines: Any, skip: Any) -> None:
+    """Carry out `networks.program`. Each step also prefetches two of `lines`, plus `skip`."""
+    wire = _wire(tile)
+    held = cgutils.alloca_once_value(
+        builder, builder.load(_at(builder, tile, _INT64(0), wire), align=1)
+    )
+    with cgutils.for_range(builder, count) as loop:
+
+        def entry(table: Any, width: int, k: int) -> Any:
+            return builder.load(
+                builder.gep(table, [_index(builder, (loop.index, width), (_INT64(k), 1))])
+            )
+
+        kind, load, store = (entry(steps, 3, k) for k in range(3))
+        source, target = (
+            _at(builder, tile, _index(builder, (w, wire.count)), wire) for w in (load, store)
+        )
+        for k in range(2):
+            _prefetch(builder, builder.add(entry(lines, 2, k), skip))
+        with builder.if_else(builder.icmp_signed("==", kind, _INT64(SWITCH))) as (switch, compare):
+            with switch:
+                builder.store(builder.load(held), target, align=1)
+                builder.store(builder.load(source, align=1), held)
+            with (
+                compare,
+                builder.if_else(builder.icmp_signed("==", kind, _INT64(KEEP_LESS))) as cases,
+            ):
+                for kept, case in enumerate(cases):
+                    with case:
+                        values = _ordered(
+                            builder, builder.load(held), builder.load(source, align=1)
+                        )
+                        builder.store(values[1 - kept], target, align=1)
+                        builder.store(values[kept], held)
 
 
 @_instruction(types.void)

@@ -86,7 +86,8 @@ def _sweeps(comparison: Comparison, gallery: _Gallery) -> Iterator[dict[str, Any
         for run in comparison.runs:
             rest = ", ".join(f"{k} = {run.config[k]}" for k in varied if k != setting)
             slices.setdefault(rest, []).append(run)
-        for rest, runs in list(slices.items())[:_DETAILED]:
+        lines = [s for s in slices.items() if len({run.config[setting] for run in s[1]}) > 1]
+        for rest, runs in lines[:_DETAILED]:
             caption = f"Accuracy against {axes[setting]}" + (f", with {rest}." if rest else ".")
             yield gallery.add(f"against-{axes[setting]}", caption, figures.sweep(runs, setting))
 
