@@ -1,5 +1,6 @@
 import json
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,9 @@ from phalanx import _component, _plugins
 from phalanx._cli import main
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
+
+# Triton exists for Linux only, and doctests import every module.
+collect_ignore = [] if find_spec("triton") else ["src/phalanx/_backends/device/kernels.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -150,3 +150,14 @@ def test_stack_behaves_like_a_sequence_of_rows():
     np.testing.assert_array_equal(np.asarray(stack[::-2]), X[::-2])
     part = stack[stack.fields["k"] > 6]
     assert (part.fields["k"].tolist(), part.meta) == ([7, 8], {"rate": 5})
+
+
+def test_influence_does_not_depend_on_how_the_result_is_read():
+    """Noise on the result reads it in other blocks than the rule's own."""
+    x = np.random.default_rng(0).standard_normal((40, 200_000), np.float32)
+    x[0, :20_000] = 9
+    plain, noisy = (
+        aggregate(x, f"clip(norm=1e9, noise={noise})+trimmed_mean", f=9, explain=True).influence
+        for noise in (0, 1)
+    )
+    assert plain == noisy

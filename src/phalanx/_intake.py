@@ -114,8 +114,8 @@ class Intake:
             if slot.path and str(slot.path[-1]).endswith(_VARIANCES) and self._is_variance(slot):
                 exact = exact.clip(min=0)
             dtype = self.result_dtype(slot)
-            values = arrays.cast(exact, dtype)
-            if not arrays.all_finite(values):
+            values, finite = self.backend.narrowed(exact, dtype)
+            if not finite:
                 if bool((exact != exact).any()) or not (saturate and arrays.all_finite(exact)):
                     raise NotFiniteError(
                         f"The result is not finite in {dtype}, the dtype of {label(slot.path)}: it "

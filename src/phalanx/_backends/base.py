@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from phalanx._backends import arrays
 from phalanx._backends.arrays import Array, DType, Floats, Indices
 
 Block: TypeAlias = Any
@@ -109,6 +110,11 @@ class Backend(ABC):
     def window_mean(self, block: Block, window: Window, kept: Floats | None = None) -> Array:
         """Each column's mean over `window`. Adds to `kept` how often each row was in it; equal
         values at its edge share their places."""
+
+    def narrowed(self, values: Array, dtype: DType) -> tuple[Array, bool]:
+        """A vector in a float type, and whether it is finite there."""
+        values = arrays.cast(values, dtype)
+        return values, arrays.all_finite(values)
 
     @abstractmethod
     def exact(self, value: Array) -> Array:

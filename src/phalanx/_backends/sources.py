@@ -212,7 +212,7 @@ class WindowMean(Computed):
     def __init__(self, parent: Source, window: Window, explain: bool = False) -> None:
         super().__init__(parent, 1)
         self.window = window
-        self.tallies: dict[int, Floats] | None = {} if explain else None
+        self.tallies: dict[Span, Floats] | None = {} if explain else None
 
     def spans(self, in_place: bool = False) -> list[Span]:
         return self.parent.spans(in_place=self.parent.n <= MAX_NETWORK)
@@ -220,7 +220,7 @@ class WindowMean(Computed):
     def read(self, lo: int, hi: int) -> Array:
         kept = None
         if self.tallies is not None:
-            kept = self.tallies[lo] = np.zeros(self.parent.n)
+            kept = self.tallies[lo, hi] = np.zeros(self.parent.n)
         mean = self.backend.window_mean(self.parent.block(lo, hi), self.window, kept)
         return mean[None]
 
@@ -228,5 +228,5 @@ class WindowMean(Computed):
         """How often each row was in the window. Blocks already read are not read again."""
         assert self.tallies is not None
         spans, tallies = self.spans(), self.tallies
-        self.backend.map(lambda span: self.read(*span), [s for s in spans if s[0] not in tallies])
-        return sum((tallies[lo] for lo, _ in spans), np.zeros(self.parent.n))
+        self.backend.map(lambda span: self.read(*span), [s for s in spans if s not in tallies])
+        return sum((tallies[span] for span in spans), np.zeros(self.parent.n))

@@ -25,6 +25,11 @@ from phalanx.errors import PhalanxError, import_extra
 distributed: Any = import_extra("distributed", "cluster")
 
 _LOOPBACK = "127.0.0.1"
+_SETTINGS = {
+    # Dask would have glibc give memory back at once, and every round would fault it in again.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    "distributed.worker.profile.enabled": False,
+}
 
 
 @contextlib.contextmanager
@@ -62,6 +67,7 @@ def connected(workers: int | None, scheduler: Any) -> Iterator[Any]:
                 worker_dashboard_address=None,
                 scheduler_kwargs={"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},
             )
+            stack.enter_context(import_extra("dask", "cluster").config.set(_SETTINGS))
             with _deaf():
                 scheduler = stack.enter_context(start())
         try:

@@ -18,6 +18,7 @@ from phalanx._training.threads import side_by_side
 
 _CHUNK_VALUES = {"cpu": 1 << 21}
 _DEVICE_CHUNK_VALUES = 1 << 28
+_RESERVED_VALUES = 1 << 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,17 +69,20 @@ class Velocities:
         new, used = clients[self.slots[clients] < 0], int(self.slots.max()) + 1
         self.slots[new], self.rates[new] = used + np.arange(len(new)), rate
         self._reserve(used + len(new))
-        self.values[used : used + len(new)] = 0
         for client in clients[self.rates[clients] != rate]:
             self.values[self.slots[client]] *= rate / self.rates[client]
         self.rates[clients] = rate
         return self.slots[clients]
 
     def _reserve(self, rows: int) -> None:
-        """The host maps pages when they are first used; a device needs room to grow in steps."""
+        """Room for so many rows, all zero. The host maps pages when they are first used, so it
+        can reserve far ahead, and NumPy asks it for large pages."""
         if rows > len(old := self.values):
-            room = len(self.slots) if old.is_cpu else min(2 * rows, len(self.slots))
-            self.values = old.new_empty(room, old.shape[1])
+            ahead = _RESERVED_VALUES // old.shape[1] if old.is_cpu else 0
+            shape = min(max(2 * rows, ahead), len(self.slots)), old.shape[1]
+            self.values = (
+                torch.from_numpy(np.zeros(shape, "f4")) if old.is_cpu else old.new_zeros(shape)
+            )
             self.values[: len(old)] = old
 
     def snapshot(self) -> dict[str, Any]:
@@ -143,7 +147,8 @@ class Clients:
             else:
                 self._descend(work, part, velocity)
             if store is not None and index is not None and velocity is not None:
-                store[index] = velocity
+                for slot, row in zip(index.tolist(), velocity, strict=True):
+                    store[slot] = row
 
         parallel = network.flat.device.type == "cpu" and not self.engine.draws
         side_by_side(chunk, self._chunks(count), parallel)

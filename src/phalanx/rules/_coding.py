@@ -45,7 +45,7 @@ class Hadamard(Unconditional, Stage, name="hadamard"):
     """
 
     def _memory(self, n: int, d: int) -> int:
-        return 3 * 8 * (n + 1) << (d - 1).bit_length()
+        return 8 * (n + 8) << (d - 1).bit_length()
 
     def _signs(self, round: Round) -> Floats:
         return 1.0 - 2.0 * round.rng().integers(2, size=round._size)
@@ -53,9 +53,15 @@ class Hadamard(Unconditional, Stage, name="hadamard"):
     def _rotated(self, source: Source, round: Round) -> Source:
         backend = source.backend
         rows = backend.empty((source.n, 1 << (source.d - 1).bit_length()), backend.wide)
-        rows[:, : source.d] = passes.collect(source) * backend.asarray(self._signs(round))
-        rows[:, source.d :] = 0
-        return Dense(_transform(rows, backend), backend)
+        signs = backend.asarray(self._signs(round))
+
+        def rotate(i: int) -> None:  # Row by row, so that the transform's copies stay small.
+            rows[i, : source.d] = passes.collect(source.take(np.array([i])))[0] * signs
+            rows[i, source.d :] = 0
+            rows[i] = _transform(rows[i : i + 1], backend)[0]
+
+        backend.map(rotate, range(source.n))
+        return Dense(rows, backend)
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         return Step(stack._derive(self._rotated(stack._source, round), stack.ids, lambda s: s))

@@ -9,7 +9,8 @@ from phalanx._backends import arrays, threads
 from phalanx._backends.arrays import FLOAT64, Array, DType, Floats, Indices
 from phalanx._backends.base import Backend, Mixing, Sums, Window
 from phalanx._backends.cpu import linear, ranks
-from phalanx._backends.cpu.simd import GROUP, LANES, TILE_COLUMNS, TILE_ROWS
+from phalanx._backends.cpu.simd import LANES, TILE_COLUMNS, TILE_ROWS
+from phalanx._backends.cpu.wires import GROUP
 from phalanx._backends.networks import MAX_NETWORK, program
 
 T = TypeVar("T")
@@ -132,6 +133,12 @@ class CpuBackend(Backend):
             block.addresses, block.like, ordered.addresses, steps, *window, tally, out
         )
         return out
+
+    def narrowed(self, values: Array, dtype: DType) -> tuple[Array, bool]:
+        if dtype not in _LIKE:
+            return super().narrowed(values, dtype)
+        out = np.empty(len(values), dtype)
+        return out, linear.narrow(_vector(values), out)
 
     def exact(self, value: Array) -> Array:
         return self.asarray(value)

@@ -125,6 +125,16 @@ def copy_rows(rows: Indices, like: Any, offset: Floats, out: Any) -> None:
 
 
 @kernel
+def narrow(values: Floats, out: Any) -> bool:
+    """Copy, and say whether the copy is finite."""
+    faults = 0
+    for j in range(len(values)):
+        out[j] = values[j]
+        faults += not abs(out[j]) < np.inf
+    return faults == 0
+
+
+@kernel
 def mix_sparse(
     rows: Indices, like: Any, chosen: Indices, weights: Floats, divisors: Floats, out: Any
 ) -> None:

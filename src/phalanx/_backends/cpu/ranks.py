@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from phalanx._backends.arrays import Floats, Indices
-from phalanx._backends.cpu import simd
+from phalanx._backends.cpu import wires
 from phalanx._backends.cpu.jit import kernel
 from phalanx._backends.cpu.linear import scratch
-from phalanx._backends.cpu.simd import GROUP, SORT_BYTES, at, pointer
+from phalanx._backends.cpu.simd import at, pointer
+from phalanx._backends.cpu.wires import GROUP, SORT_BYTES
 
 
 @kernel
@@ -17,7 +18,7 @@ def _fill(rows: Indices, lo: int, used: int, tile: Any) -> None:
     for i in range(len(rows)):
         x, into = pointer(rows[i] + lo * tile.itemsize, tile), at(tile, i * columns)
         if used == columns:
-            simd.copy_wire(x, into)
+            wires.copy_wire(x, into)
         else:
             for j in range(used):
                 into[j] = x[j]
@@ -86,11 +87,11 @@ def window_mean(
     """See `Backend.window_mean`. `ordered` is what `program` sorts: `rows`, or a sorted copy."""
     n, width, columns = len(rows), len(out), SORT_BYTES // like.itemsize
     explain, size = len(kept) > 0, nearest or high - low
-    wires = -(-n // GROUP) * GROUP
-    tile, edges = scratch(wires * columns, like), scratch(5 * columns, like)
+    padded = -(-n // GROUP) * GROUP
+    tile, edges = scratch(padded * columns, like), scratch(5 * columns, like)
     original, places = scratch(n * columns * explain, like), scratch(n * columns * explain, like)
     work, beyond = np.zeros((3, columns)), scratch(columns, like)
-    sources = np.empty(wires, np.int64)
+    sources = np.empty(padded, np.int64)
     for j in range(columns):
         beyond[j] = np.inf
     lines = np.empty(2 * len(program), np.int64)  # The next tile, spread over the steps.
@@ -99,18 +100,18 @@ def window_mean(
         lines[k] = rows[line // 4] + SORT_BYTES + 64 + 64 * (line % 4)
     for lo in range(0, width, columns):
         used, skip = min(columns, width - lo), lo * like.itemsize
-        for i in range(wires):
+        for i in range(padded):
             sources[i] = ordered[i] + skip if i < n else np.int64(beyond.ctypes.data)
         if used < columns:  # A whole wire would reach past the end of the row.
             _fill(ordered, lo, used, tile)
             for i in range(n):
                 sources[i] = np.int64(tile.ctypes.data) + i * SORT_BYTES
-        for first in range(0, wires, GROUP):
-            simd.sort_group(at(sources, first), at(tile, first * columns))
+        for first in range(0, padded, GROUP):
+            wires.sort_group(at(sources, first), at(tile, first * columns))
         if explain:
             _fill(rows, lo, used, original)
-        simd.run_program(at(tile, 0), at(program, 0), len(program), at(lines, 0), skip)
-        simd.mean_wires(at(tile, low * columns), high - low, at(work, 0))
+        wires.run_program(at(tile, 0), at(program, 0), len(program), at(lines, 0), skip)
+        wires.mean_wires(at(tile, low * columns), high - low, at(work, 0))
         if nearest:
             _nearest(rows, like, lo, used, tile, nearest, work)
         means, into = at(work, 0), at(out, lo)
@@ -125,7 +126,7 @@ def window_mean(
                 edges[4 * columns + j] = size
             for j in range(used, columns):
                 edges[j], edges[columns + j], edges[4 * columns + j] = np.nan, np.nan, 0
-            simd.credit(at(original, 0), n, at(edges, 0), at(places, 0))
+            wires.credit(at(original, 0), n, at(edges, 0), at(places, 0))
     for i in range(len(kept)):
         for j in range(columns):
             kept[i] += places[i * columns + j]
