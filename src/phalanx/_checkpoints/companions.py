@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from phalanx._checkpoints.reading import INDEX
+from phalanx._intake import commonest
 from phalanx.errors import warn
 
 _SUFFIXES, _LARGEST = (".json", ".txt", ".model", ".jinja"), 1 << 26
@@ -32,7 +33,7 @@ def voted(
         nested = [value for value in values if isinstance(value, dict)]
         if 2 * votes > voters:
             forms = [json.dumps(value) for value in values if ballot(value) == winner]
-            result[key] = json.loads(Counter(forms).most_common(1)[0][0])
+            result[key] = json.loads(commonest(forms))
         elif 2 * len(nested) > voters:
             result[key] = voted(nested, voters, disputed)
         elif 2 * len(values) > voters:
@@ -58,7 +59,8 @@ def agreed(folders: Sequence[Path]) -> dict[str, bytes]:
         documents, disputed = [], list[str]()
         for content in contents:
             with contextlib.suppress(ValueError, RecursionError):
-                documents += [each for each in [json.loads(content)] if isinstance(each, dict)]
+                if isinstance(document := json.loads(content), dict):
+                    documents.append(document)
         if 2 * len(documents) > len(folders):
             files[name] = json.dumps(voted(documents, len(folders), disputed), indent=2).encode()
         if disputed or name not in files:

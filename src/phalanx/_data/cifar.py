@@ -8,7 +8,7 @@ import numpy as np
 
 from phalanx._data.bundle import Bundle, Entry
 from phalanx._data.numeric import from_arrays, from_pairs
-from phalanx._data.pickles import read_pickle, unpickle
+from phalanx._data.pickles import unpickle
 from phalanx._data.raw import Options, Parts, Raw
 from phalanx.errors import PhalanxError
 
@@ -60,8 +60,10 @@ def _class_names(bundle: Bundle) -> Any:
     for path, entry in bundle.items():
         if path.name in ("batches.meta.txt", "fine_label_names.txt"):
             return entry.read().split()
-        if path.name in ("batches.meta", "meta") and isinstance(meta := read_pickle(entry), dict):
-            return meta.get("fine_label_names", meta.get("label_names"))
+        if path.name in ("batches.meta", "meta"):
+            meta = unpickle(entry.source, entry.read())
+            if isinstance(meta, dict):
+                return meta.get("fine_label_names", meta.get("label_names"))
     return None
 
 

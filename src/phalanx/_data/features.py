@@ -28,9 +28,8 @@ class Encoder(Protocol):
 def _cells(raw: Raw, name: str, names: Sequence[str]) -> NDArray[Any]:
     """The training data's column `name`: by that name, or else in the same place."""
     own = raw.columns or ()
-    if set(names) <= set(own) or (name in own and len(own) != len(names)):
-        return raw.x[:, own.index(name)]
-    if len(own) == len(names) and not (set(own) & set(names)) - set(map(str, range(len(own) + 1))):
+    shared, positions = set(own) & set(names), set(map(str, range(len(own) + 1)))
+    if len(own) == len(names) and shared != set(names) and shared <= positions:
         return raw.x[:, names.index(name)]
     if name in own:
         return raw.x[:, own.index(name)]

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx._data.bundle import Entry
 from phalanx.errors import PhalanxError
 
 
@@ -91,7 +90,3 @@ def unpickle(source: str, content: bytes) -> Any:
         raise PhalanxError(
             f"{source} is not a pickle of arrays and plain containers: {error}."
         ) from None
-
-
-def read_pickle(entry: Entry) -> Any:
-    return unpickle(entry.source, entry.read())

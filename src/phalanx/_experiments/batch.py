@@ -77,7 +77,6 @@ class Batch:
                 origins=fingerprint.origins(self.plans[key]),
             )
             self.computed += 1
-            self.unsaved += [self.runs[key]] if self.store is not None else []
         else:
             self.failed.append({"config": config, **outcome})
             logging.getLogger("phalanx").warning(
@@ -86,6 +85,8 @@ class Batch:
             )
         if self.store is None:
             return
+        if isinstance(outcome, Run):
+            self.unsaved.append(self.runs[key])
         try:
             while self.unsaved:
                 self.store.save(self.unsaved[0])

@@ -23,7 +23,9 @@ def make_plans(configs: Sequence[Config], byzantine_share: float = 0.0) -> list[
     done: set[Any] = set()
 
     def first_time(*key: Any) -> bool:
-        return key not in done and not done.add(key)  # type: ignore[func-returns-value]
+        new = key not in done
+        done.add(key)
+        return new
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

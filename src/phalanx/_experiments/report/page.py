@@ -26,11 +26,15 @@ class _Gallery:
     def __init__(self, folder: Path) -> None:
         self.folder, self.files = folder, set[Path]()
 
-    def add(self, name: str, caption: str, figure: Figure) -> dict[str, Any]:
+    def save(self, name: str, figure: Figure) -> Path:
         count = sum(path.stem.rstrip("-0123456789") == name for path in self.files)
         path = self.folder / (f"{name}-{count + 1}.pdf" if count else f"{name}.pdf")
         self.files.add(path)
         _atomic.write(path, _plotting.rendered(figure, "pdf"))
+        return path
+
+    def add(self, name: str, caption: str, figure: Figure) -> dict[str, Any]:
+        path = self.save(name, figure)
         figure.set_layout_engine("none")  # It is laid out already.
         image = base64.b64encode(_plotting.rendered(figure, "svg")).decode()
         return {
@@ -103,7 +107,7 @@ def _sections(comparison: Comparison, found: Sequence[Table], gallery: _Gallery)
         groups = {
             (c["rule"], c["attack"]): runs for c, runs in cells if c["setting"] == table.setting
         }
-        gallery.add("heat-map", "", figures.heat_map(table))
+        gallery.save("heat-map", figures.heat_map(table))  # The page has it as an HTML table.
         yield {
             "table": table,
             "ranking": sorted(
