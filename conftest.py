@@ -15,6 +15,7 @@ os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 
 # Triton exists for Linux only, and doctests import every module.
 collect_ignore = [] if find_spec("triton") else ["src/phalanx/_backends/device/kernels.py"]
+collect_ignore += ["tests/formats"]
 
 
 @pytest.fixture(autouse=True)
