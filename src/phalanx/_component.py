@@ -153,6 +153,11 @@ def is_builtin(cls: type) -> bool:
     return cls.__module__.startswith("phalanx.")
 
 
+def builtins() -> set[type]:
+    """Every component that comes with Phalanx."""
+    return {cls for family in _REGISTRY.values() for cls in family.values() if is_builtin(cls)}
+
+
 def registered(base: type[C]) -> dict[str, type[C]]:
     """Every named subclass of `base`, installed plugins included."""
     _plugins.load_entry_points()

@@ -12,7 +12,7 @@ from typing import Any
 from phalanx import _plugins
 from phalanx._atomic import WriteError
 from phalanx._console import progress_bar
-from phalanx._experiments import fingerprint
+from phalanx._experiments.keys import Keys
 from phalanx._experiments.results import Comparison, Run
 from phalanx._experiments.runner import execute
 from phalanx._experiments.settings import Request
@@ -45,18 +45,31 @@ def attempt(plan: Plan, advance: Callable[[int], None], checkpoint: Path | None)
 class Batch:
     def __init__(self, plans: Sequence[Plan], request: Request) -> None:
         self.request, self.store = request, None if request.out is None else Store(request.out)
-        self.plans = {fingerprint.fingerprint(plan): plan for plan in plans}
+        self.keys = Keys()
+        self.plans = {self.keys.key(plan): plan for plan in plans}
         self.planned = {key: plan.settings() for key, plan in self.plans.items()}
         self.runs: dict[str, Run] = {}
         self.failed: list[Failure] = []
         self.unsaved: list[Run] = []
         self.computed = 0
         if self.store is not None:
+            for name, doubt in self.keys.doubts.items():
+                warn(f"The {name}'s code cannot be known ({doubt}), so no stored run is reused.")
+            self._migrate(self.store)
             try:
                 self.store.begin(self.planned, [path.name for path in request.plugins])
             except WriteError:
                 if not all(map(self.recall, self.plans)):
                     raise
+
+    def _migrate(self, store: Store) -> None:
+        """Give what the first release stored for these plans today's keys."""
+        stored = store.keys()
+        for key, plan in self.plans.items() if stored - self.plans.keys() else ():
+            earlier = () if key in stored else self.keys.earlier(plan)
+            old = next(filter(stored.__contains__, earlier), None)
+            if old is not None and (run := store.move(old, key, self.keys.origins(plan))):
+                self.runs[key] = run._under(self.planned[key])
 
     def recall(self, key: str) -> bool:
         if self.store is not None and key not in self.runs and (run := self.store.load(key)):
@@ -74,7 +87,7 @@ class Batch:
                 outcome,
                 fingerprint=key,
                 config=config,
-                origins=fingerprint.origins(self.plans[key]),
+                origins=self.keys.origins(self.plans[key]),
             )
             self.computed += 1
         else:

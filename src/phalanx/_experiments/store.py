@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -80,6 +80,25 @@ class Store:
         for stale in (self.path("failed", run.fingerprint), self.checkpoint(run.fingerprint)):
             with contextlib.suppress(OSError):
                 stale.unlink()
+
+    def keys(self) -> set[str]:
+        """Those of the runs that are finished or begun."""
+        found = (*self.folder.glob("runs/[!.]*"), *self.folder.glob("checkpoints/[!.]*"))
+        return {path.stem for path in found}
+
+    def move(self, old: str, key: str, origins: dict[str, str]) -> Run | None:
+        """Give a run's files another key, if the folder can be written. Returns the run, if it
+        is finished. Its old file goes last, so that a kill loses nothing."""
+        run = self.load(old)
+        run = run and replace(run, fingerprint=key, origins=origins)
+        with contextlib.suppress(OSError, _atomic.WriteError):
+            for path in (*self.folder.glob(f"models/{old}.*"), self.checkpoint(old)):
+                if path.exists():
+                    path.rename(path.with_name(key + path.name.removeprefix(old)))
+            if run is not None:
+                self.save(run)
+                self.path("runs", old).unlink()
+        return run
 
     def save_failure(self, key: str, failure: dict[str, Any]) -> None:
         self._write(self.path("failed", key), "failure", failure)
