@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import phalanx
-from phalanx import _component, _plugins
 from phalanx._cli import main
+from phalanx._core import component, plugins
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"
 
 # Triton exists for Linux only, and doctests import every module.
-collect_ignore = [] if find_spec("triton") else ["src/phalanx/_backends/device/kernels.py"]
+collect_ignore = [] if find_spec("triton") else ["src/phalanx/_compute/device/kernels.py"]
 collect_ignore += ["tests/formats"]
 
 
@@ -43,9 +43,9 @@ def fashion():
 def _forget_plugins():
     """What one test registers must not reach the next."""
     yield
-    _plugins.SOURCES.clear()
-    for family in _component._REGISTRY.values():
-        for name in [name for name, cls in family.items() if not _component.is_builtin(cls)]:
+    plugins.SOURCES.clear()
+    for family in component._REGISTRY.values():
+        for name in [name for name, cls in family.items() if not component.is_builtin(cls)]:
             del family[name]
 
 

@@ -9,8 +9,8 @@ from timing import Work, milliseconds, show
 
 import phalanx
 from phalanx import stats
-from phalanx._backends import passes
-from phalanx._backends.base import Window
+from phalanx._compute import passes
+from phalanx._compute.base import Window
 
 
 def timed(work: Work) -> float:
@@ -26,7 +26,7 @@ def timed(work: Work) -> float:
 
 
 def table(n: int, d: int) -> None:
-    from phalanx._backends.device import kernels
+    from phalanx._compute.device import kernels
 
     x, f, partial = torch.randn(n, d, device="cuda"), n // 5, functools.partial
     copy = 2 * x.nbytes / timed(partial(torch.empty_like(x).copy_, x))

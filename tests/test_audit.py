@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import phalanx
-from phalanx._audit import contract, kappa
+from phalanx._studies.audit import contract, kappa
 from phalanx.rules import Rule, Step
 
 QUICK = {"model": "linear", "rounds": 5, "clients": 10, "budget": 2}

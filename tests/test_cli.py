@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from phalanx._training.simulation import Simulation
+from phalanx._protocols.simulation import Simulation
 
 QUICK = ["--model", "linear", "--rounds", 10]
 

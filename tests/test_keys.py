@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 import phalanx
-from phalanx._experiments import report
-from phalanx._experiments.first_keys import first_digest
-from phalanx._experiments.own_code import digest
+from phalanx._studies import report
+from phalanx._studies.first_keys import first_digest
+from phalanx._studies.own_code import digest
 
 X = np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
 QUICK = {"data": (X, X[:, 0] > 0), "rounds": 2, "clients": 5, "rule": "mean", "attack": "none"}
@@ -162,7 +162,7 @@ def test_what_cannot_be_known_is_computed_again(tmp_path):
 SCRIPT = """
 import dataclasses, enum, functools, logging, re
 import numba, pandas, phalanx, torch
-from phalanx._experiments.own_code import digest
+from phalanx._studies.own_code import digest
 
 class Mode(enum.Enum):
     ONE = 1

@@ -13,7 +13,8 @@ from phalanx import PhalanxError, aggregate
 
 SOURCE = '''
 import numpy as np
-from phalanx.rules import Rule, Stage
+from phalanx.rules import Rule
+from phalanx.rules import Stage
 
 print("a plugin may print")
 

@@ -70,7 +70,7 @@ def test_a_thousand_rows(spec):
 
 @each_rule
 def test_many_blocks(spec, monkeypatch):
-    monkeypatch.setattr(type(phalanx._backends.select()), "block_values", 1)
+    monkeypatch.setattr(type(phalanx._compute.select()), "block_values", 1)
     agree(spec, np.random.default_rng(3).normal(size=(11, 1300)).astype(np.float32), 2)
 
 

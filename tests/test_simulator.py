@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import phalanx
-from phalanx._training.sampling import Sampler
+from phalanx._learning.sampling import Sampler
 
 QUICK = {"model": "linear", "rounds": 10, "clients": 10}
 

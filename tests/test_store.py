@@ -15,8 +15,8 @@ import pytest
 from torch import nn
 
 import phalanx
-from phalanx._experiments import report
-from phalanx._training.simulation import Simulation
+from phalanx._protocols.simulation import Simulation
+from phalanx._studies import report
 
 QUICK = {"model": "linear", "rounds": 4, "clients": 5, "rule": "median", "attack": "ipm"}
 STUDY = QUICK | {"rounds": 150, "seed": [0, 1, 2, 3], "momentum": 0.5}
@@ -177,7 +177,7 @@ def test_a_failing_run_is_recorded_and_the_rest_finish(cli, tmp_path):
 
 def test_a_cluster_that_loses_a_worker_gives_the_same_table(tmp_path):
     distributed = pytest.importorskip("distributed")
-    from phalanx._experiments.cluster import connected
+    from phalanx._studies.cluster import connected
 
     class Local(phalanx.rules.Rule):
         def reduce(self, stack, f):

@@ -13,7 +13,7 @@ import typer.main
 
 import phalanx
 from phalanx._cli import app
-from phalanx._config import Config
+from phalanx._core.config import Config
 
 
 def signature(function):

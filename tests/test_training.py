@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector as vector
 
 import phalanx
-from phalanx._training.continual import summary
+from phalanx._learning.continual import summary
 
 RNG = np.random.default_rng(0)
 Y = torch.arange(24) % 4

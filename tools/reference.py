@@ -1,7 +1,7 @@
 """Print docs/reference.md, from the classes. `make reference` runs this."""
 
 import phalanx
-from phalanx._config import Config
+from phalanx._core.config import Config
 
 HEAD = """\
 # Reference

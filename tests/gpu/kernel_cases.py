@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from scipy.spatial.distance import cdist
 
-from phalanx._backends import passes, tiles
-from phalanx._backends.base import Window
-from phalanx._backends.device import TorchBackend, kernels
-from phalanx._backends.sources import Dense
+from phalanx._compute import passes, tiles
+from phalanx._compute.base import Window
+from phalanx._compute.device import TorchBackend, kernels
+from phalanx._compute.sources import Dense
 
 
 def windows(n):

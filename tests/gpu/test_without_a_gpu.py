@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import phalanx
-from phalanx import _backends, stats
-from phalanx._backends.base import Window
-from phalanx._backends.device import TorchBackend
+from phalanx import _compute, stats
+from phalanx._compute.base import Window
+from phalanx._compute.device import TorchBackend
 
 FOUND = phalanx.components()
 RULES = [e["name"] for e in FOUND["rules"]] + [f"{e['name']}+median" for e in FOUND["stages"]]
@@ -32,7 +32,7 @@ def test_the_kernels_compile_for_sm_90_with_64_bit_offsets(name, tmp_path, monke
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from phalanx._backends.device import kernels
+    from phalanx._compute.device import kernels
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     ranks = "*fp32 *fp64 *fp32 *fp32 i32 i32", {"EDGES": True, "COLUMNS": kernels.RANK_COLUMNS}
@@ -88,7 +88,7 @@ def narrow(monkeypatch):
     """The back end as it is on MPS, which has no float64."""
     backend = TorchBackend("cpu")
     backend.wide = np.dtype(np.float32)
-    monkeypatch.setattr(_backends, "_backend", lambda *_: backend)
+    monkeypatch.setattr(_compute, "_backend", lambda *_: backend)
 
 
 @pytest.mark.parametrize("rule", RULES)

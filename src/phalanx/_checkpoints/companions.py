@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from phalanx._checkpoints.reading import INDEX
-from phalanx._intake import commonest
+from phalanx._updates.intake import commonest
 from phalanx.errors import warn
 
 _SUFFIXES, _LARGEST = (".json", ".txt", ".model", ".jinja"), 1 << 26

@@ -10,20 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from phalanx import _atomic
-from phalanx._aggregate import Aggregation, check_f, defend_intake
-from phalanx._backends import passes
-from phalanx._backends.arrays import Floats
 from phalanx._checkpoints import reading, writing
 from phalanx._checkpoints.reading import Checkpoint
-from phalanx._console import progress_bar
-from phalanx._intake import Intake
-from phalanx._state import load_state, save_state
-from phalanx._tree import BadUpdateError
+from phalanx._compute import passes
+from phalanx._core import atomic
+from phalanx._core.arrays import Floats
+from phalanx._core.atomic import PathLike
+from phalanx._core.console import progress_bar
+from phalanx._core.state import load_state, save_state
+from phalanx._protocols.aggregate import Aggregation, defend_intake, report
+from phalanx._updates.intake import Intake
+from phalanx._updates.tree import BadUpdateError
 from phalanx.errors import PhalanxError
 from phalanx.rules._chain import Chain, as_chain
+from phalanx.rules._defend import check_f
 
-PathLike = str | os.PathLike[str]
 log = logging.getLogger("phalanx")
 
 
@@ -132,9 +133,9 @@ def aggregate_files(
     sound = [each for each in accepted if isinstance(each, Checkpoint)]
     with contextlib.ExitStack() as both:  # The state moves on only if the output is written.
         if state is not None:
-            save_state(outcome.state, both.enter_context(_atomic.replacing(Path(state))))
+            save_state(outcome.state, both.enter_context(atomic.replacing(Path(state))))
         writing.write(Path(out), intake, [model] if model and model.folder else sound, fill)
-    found = outcome.report(intake, out)
+    found = report(outcome, intake, out)
     return replace(
         found,
         rejected={paths[key]: reason for key, reason in found.rejected.items()},

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from phalanx import _npy
 from phalanx._checkpoints.streams import Meter, open_safetensors
+from phalanx._core import npy
 from phalanx._data import files
-from phalanx._tree import BadUpdateError, label, take_apart
+from phalanx._updates.tree import BadUpdateError, label, take_apart
 from phalanx.errors import PhalanxError
 
 INDEX = ".index.json"
@@ -120,7 +120,7 @@ def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[str, Any]
     name = member.filename.removesuffix(".npy")
     try:
         with archive.open(member) as stream:
-            return name, _npy.from_bytes(stream.read(member.file_size))
+            return name, npy.from_bytes(stream.read(member.file_size))
     except ValueError as error:
         raise BadUpdateError(f"{label((name,))} {error}") from None
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from phalanx._backends import arrays
-from phalanx._backends.arrays import Array, DType
-from phalanx._tree import BadUpdateError, Deferred, label
+from phalanx._core import arrays
+from phalanx._core.arrays import Array, DType
+from phalanx._updates.tree import BadUpdateError, Deferred, label
 from phalanx.errors import PhalanxError
 
 _DTYPES: dict[str, DType] = {

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from phalanx import _atomic, _tree
-from phalanx._backends import arrays
-from phalanx._backends.arrays import Array, DType
 from phalanx._checkpoints import companions
 from phalanx._checkpoints.reading import INDEX, TORCH, Checkpoint
 from phalanx._checkpoints.streams import Writer
-from phalanx._intake import Intake, commonest
+from phalanx._core import arrays, atomic
+from phalanx._core.arrays import Array, DType
+from phalanx._updates import tree
+from phalanx._updates.intake import Intake, commonest
 from phalanx.errors import PhalanxError
 
-Put = Callable[[_tree.Path, int, Array], None]
+Put = Callable[[tree.Path, int, Array], None]
 """Takes a leaf's path, a position in it, and the values from there on."""
 
 FILES = (".safetensors", ".npz", *TORCH)
 
 
-def _name(path: _tree.Path) -> str:
+def _name(path: tree.Path) -> str:
     return ".".join(map(str, path)) or "array"
 
 
@@ -41,7 +41,7 @@ def write(
     """`fill` computes the result. What is not a weight comes from the majority of `trusted`."""
     layout, suffix = intake.layout, out.suffix.lower()
     forms = {p: (slot.shape, intake.result_dtype(slot)) for p, slot in layout._slots.items()}
-    with _atomic.replacing(out) as draft:
+    with atomic.replacing(out) as draft:
         if suffix in FILES[1:]:
             _in_memory(draft, suffix, intake, forms, fill)
             return
@@ -51,11 +51,11 @@ def write(
             writers = dict.fromkeys(named, Writer(draft, named, metadata))
         else:
             writers = _folder(draft, named, metadata or {"format": "pt"}, trusted)
-        twins: dict[_tree.Path, list[_tree.Path]] = {}
+        twins: dict[tree.Path, list[tree.Path]] = {}
         for alias, path in layout._ties.items():
             twins.setdefault(path, []).append(alias)
 
-        def put(path: _tree.Path, first: int, values: Array) -> None:
+        def put(path: tree.Path, first: int, values: Array) -> None:
             for name in map(_name, (path, *twins.get(path, ()))):
                 writers[name].put(name, first, values)
 
@@ -68,7 +68,7 @@ def _in_memory(
     layout = intake.layout
     leaves: dict[Any, Any] = {p: np.empty(*f) for p, f in forms.items() if p not in layout._ties}
 
-    def put(path: _tree.Path, first: int, values: Array) -> None:
+    def put(path: tree.Path, first: int, values: Array) -> None:
         leaves[path].reshape(-1)[first : first + len(values)] = arrays.to_host(values)
 
     fill(put)
@@ -82,11 +82,11 @@ def _in_memory(
 
     kinds = {path: layout._slots[path].kind for path in leaves}
     leaves = {
-        p: _tree.as_kind(v, "cpu" if kinds[p] == "array" else kinds[p]) for p, v in leaves.items()
+        p: tree.as_kind(v, "cpu" if kinds[p] == "array" else kinds[p]) for p, v in leaves.items()
     }
     leaves |= {alias: leaves[path] for alias, path in layout._ties.items()}
     with draft.open("wb") as file:
-        torch.save(_tree.put_together(layout._node, leaves), file)
+        torch.save(tree.put_together(layout._node, leaves), file)
 
 
 def _folder(

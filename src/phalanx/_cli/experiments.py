@@ -18,7 +18,7 @@ from phalanx._cli.options import (
     results_only,
     with_settings,
 )
-from phalanx._console import print_json
+from phalanx._core.console import print_json
 
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Save the results here.")]
 
@@ -37,7 +37,7 @@ def _working(file: Path | None, json: bool, **settings: Any) -> Iterator[Any]:
     out = settings["out"]
     try:
         with results_only():
-            from phalanx._experiments.settings import Request
+            from phalanx._studies.request import Request
 
             request = Request.read(file, given(settings) | {"json": json or None})
             out = request.out
@@ -76,7 +76,7 @@ def compare(
     """
     settings |= {"out": out, "plugin": plugin, "workers": workers, "scheduler": scheduler}
     with _working(file, json, **settings) as request:
-        from phalanx._experiments.compare import compare_request
+        from phalanx._studies.compare import compare_request
 
         if request.out is None:  # Only the store and the report show influence.
             request.settings.setdefault("explain", False)
@@ -106,7 +106,7 @@ def audit(
     settings |= {"out": out, "plugin": plugin, "workers": workers, "scheduler": scheduler}
     with _working(file, json, budget=budget, **settings) as request:
         from phalanx._data.downloads import cache
-        from phalanx._experiments.audit import audit_request
+        from phalanx._studies.audit.command import audit_request
 
         result = audit_request(request, fallback=cache() / "audits")
     print_json(result.to_dict()) if request.json else printing.audit(result)
@@ -122,7 +122,7 @@ def report(
     json: Json = False,
 ) -> None:
     """Write a finished or partial comparison's report again."""
-    from phalanx._experiments.report import rewrite
+    from phalanx._studies.report import rewrite
 
     result, path = rewrite(folder, everything)
     print_json(result.to_dict()) if json else printing.comparison(result)
@@ -139,7 +139,7 @@ def run(
 ) -> None:
     """Train one model under one attack and one defence."""
     with _working(file, json, out=out, plugin=plugin, **settings) as request:
-        from phalanx._experiments.run import run_request
+        from phalanx._studies.run import run_request
 
         result = run_request(request)
     print_json(result.to_dict()) if request.json else printing.run(result)
@@ -151,12 +151,12 @@ def list_components(
     plugin: Plugins = None,
 ) -> None:
     """List every component, with its parameters and requirements."""
-    from phalanx import _catalogue, _plugins
+    from phalanx._core import plugins
+    from phalanx._studies import catalogue
 
     with results_only():
-        for path in plugin or ():
-            _plugins.load_plugin(path)
-        found = _catalogue.components(kind)
+        plugins.load_plugins(plugin)
+        found = catalogue.components(kind)
     print_json(found) if json else printing.components(found)
 
 

@@ -7,7 +7,7 @@ import typer
 
 from phalanx._cli import printing
 from phalanx._cli.options import Json, Plugins, examples, results_only
-from phalanx._console import print_json
+from phalanx._core.console import print_json
 from phalanx.errors import PhalanxError
 
 Device = Annotated[
@@ -54,16 +54,15 @@ def aggregate(
 
     Reads .safetensors (streamed), .npz and torch files, and Hugging Face folders.
     """
-    from phalanx import _plugins
     from phalanx._checkpoints.merge import aggregate_files
+    from phalanx._core import plugins
 
     try:
         numbers = [float(item) for item in _items(weights) or ()] or None
     except ValueError:
         raise PhalanxError(f"--weights takes numbers, as in 10,20,5, not {weights}.") from None
     with results_only():
-        for path in plugin or ():
-            _plugins.load_plugin(path)
+        plugins.load_plugins(plugin)
         result = aggregate_files(
             files,
             rule,
@@ -114,8 +113,8 @@ def stats(
     json: Json = False,
 ) -> None:
     """Compute column statistics of a trace set, which may be larger than memory."""
-    from phalanx import _summary
-    from phalanx._stack import Stack
+    from phalanx._updates.stack import Stack
+    from phalanx.stats import _summary
 
     _summary.check_targets(file, out, plot)
     stack = Stack.open(file, "truncate" if truncate else "error")

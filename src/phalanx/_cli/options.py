@@ -9,7 +9,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from phalanx._config import Config
+from phalanx._core.config import Config
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else.")]

@@ -3,11 +3,11 @@
 import textwrap
 from typing import TYPE_CHECKING, Any
 
-from phalanx._config import Config
-from phalanx._experiments.tables import aligned, attack_label, entry, tables
+from phalanx._core.config import Config
+from phalanx._studies.tables import aligned, attack_label, entry, tables
 
 if TYPE_CHECKING:
-    from phalanx._experiments.results import Audit, Comparison, Run
+    from phalanx._studies.results import Audit, Comparison, Run
 
 _HEADLINE = ("model", "clients", "byzantine", "f", "partition", "rounds")
 _TRAINING = (*_HEADLINE, "rule", "attack", "optimizer", "lr", "batch_size", "init", "seed")
@@ -32,7 +32,7 @@ def comparison(result: "Comparison") -> None:
 
 
 def audit(result: "Audit") -> None:
-    from phalanx._experiments.results import CAVEAT
+    from phalanx._studies.results import CAVEAT
 
     print(f"Audit of {result.rule}\n")
     cells = sorted(result.comparison.cells, key=lambda cell: cell["accuracy"])

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from phalanx._backends.arrays import Floats, Indices
+from phalanx._core.arrays import Floats, Indices
 from phalanx._data.raw import strings
 
 MISSING = frozenset({"", "na", "n/a", "nan", "null", "?", "#n/a", "<na>", "-", "\\n"})

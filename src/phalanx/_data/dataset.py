@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx._backends.arrays import Indices
+from phalanx._core.arrays import Indices
 
 Kind = Literal["image", "table", "text"]
 

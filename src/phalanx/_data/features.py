@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx._config import Config
+from phalanx._core.config import Config
 from phalanx._data import files, text
 from phalanx._data.cells import Column
 from phalanx._data.dataset import Kind

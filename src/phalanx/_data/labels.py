@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from phalanx._backends.arrays import Indices
+from phalanx._core.arrays import Indices
 from phalanx._data.raw import Raw, strings
 from phalanx.errors import PhalanxError
 

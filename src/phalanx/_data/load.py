@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx import _seeds
-from phalanx._component import resolve
-from phalanx._config import Config
+from phalanx._core import seeds
+from phalanx._core.component import resolve
+from phalanx._core.config import Config
 from phalanx._data import labels, readers
 from phalanx._data.dataset import Data, Kind, Split
 from phalanx._data.partitions import Scheme
@@ -140,7 +140,7 @@ def _split(parts: Parts, task: int, config: Config, notes: list[str]) -> Parts:
             continue
         train = parts["train"]
         assert train.labels is not None
-        rows = labels.held_out(train.labels, share, _seeds.stream(config.seed, name, task))
+        rows = labels.held_out(train.labels, share, seeds.stream(config.seed, name, task))
         if not len(rows):
             raise PhalanxError(
                 f"{train.source} has one row of each class, so none can be held out for the "

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx._backends import arrays
+from phalanx._core import arrays
 from phalanx._data import files
 from phalanx._data.bundle import Entry
 from phalanx._data.raw import Options, Parts, Raw, strings

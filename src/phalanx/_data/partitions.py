@@ -7,10 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from phalanx import _seeds
-from phalanx._backends import arrays
-from phalanx._backends.arrays import Indices
-from phalanx._component import Component, resolve
+from phalanx._core import arrays, seeds
+from phalanx._core.arrays import Indices
+from phalanx._core.component import Component, resolve
 from phalanx.errors import PhalanxError
 
 _LEAST = 10
@@ -165,6 +164,6 @@ def partition(labels: ArrayLike, scheme: Any, *, clients: int, seed: int = 0) ->
         )
     values = values.astype(str) if values.dtype == object else values
     codes = np.unique(values, return_inverse=True)[1].astype(np.int64)
-    rng = _seeds.stream(_seeds.check_seed(seed), "partition")
+    rng = seeds.stream(seeds.check_seed(seed), "partition")
     parts = chosen.split(codes, int(clients), rng)
     return parts if isinstance(chosen, Full) else [np.sort(part) for part in parts]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx._backends.arrays import Indices
+from phalanx._core.arrays import Indices
 
 
 @dataclass(frozen=True)

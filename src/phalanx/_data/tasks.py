@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from phalanx import _seeds
-from phalanx._backends.arrays import Indices
-from phalanx._component import Component, resolve
+from phalanx._core import seeds
+from phalanx._core.arrays import Indices
+from phalanx._core.component import Component, resolve
 from phalanx.errors import PhalanxError
 
 
@@ -28,7 +28,7 @@ class Classes(Sequencing, name="classes"):
     def groups(self, classes: int, seed: int) -> list[Indices]:
         order = np.arange(classes)
         if self.order == "seeded":
-            order = _seeds.stream(seed, "tasks").permutation(classes)
+            order = seeds.stream(seed, "tasks").permutation(classes)
         elif self.order != "sorted":
             if sorted(self.order) != list(range(classes)):
                 raise PhalanxError(f"order must list each class from 0 to {classes - 1} once.")

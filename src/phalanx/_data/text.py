@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from phalanx._backends.arrays import Indices
+from phalanx._core.arrays import Indices
 from phalanx._data.files import read_bytes
 from phalanx.errors import PhalanxError
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from pydantic import Field, PositiveInt
 
-from phalanx._backends.arrays import Array, Floats
+from phalanx._core.arrays import Array, Floats
 from phalanx.attacks import _search
 from phalanx.attacks._base import Attack, View, column, norm, unit
 from phalanx.rules._base import Step

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from phalanx._backends import arrays
-from phalanx._backends.arrays import Array
+from phalanx._core import arrays
+from phalanx._core.arrays import Array
 from phalanx._data.trigger import PARTS
 from phalanx.attacks._base import Attack, Batch, check_class
 

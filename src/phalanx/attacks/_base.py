@@ -9,14 +9,13 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
-from phalanx import _seeds
-from phalanx._aggregate import Outcome
-from phalanx._backends import arrays
-from phalanx._backends.arrays import Array, Indices
-from phalanx._component import Component
-from phalanx._stack import Stack
+from phalanx._core import arrays, seeds
+from phalanx._core.arrays import Array, Indices
+from phalanx._core.component import Component
+from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError
 from phalanx.rules._base import State
+from phalanx.rules._defend import Outcome
 
 Sight = Literal["own", "honest", "defence"]
 
@@ -103,7 +102,7 @@ class View:
         return self._lasting_rng(self.index, *keys)
 
     def _lasting_rng(self, *keys: object) -> np.random.Generator:
-        return _seeds.stream(self._scene.seed, "attack", self._attack.name, *keys)
+        return seeds.stream(self._scene.seed, "attack", self._attack.name, *keys)
 
     def _draw(self, kind: Literal["random", "standard_normal"]) -> Array:
         """One random row for each attacker, from a stream of its own."""

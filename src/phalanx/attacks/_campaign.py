@@ -5,17 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx import _seeds
-from phalanx._aggregate import Outcome, close_state, defend, open_state
-from phalanx._backends.sources import Dense, Source
-from phalanx._component import is_builtin, resolve_all
-from phalanx._intake import sound_rows
-from phalanx._stack import Stack
+from phalanx._compute.sources import Dense, Source
+from phalanx._core import seeds
+from phalanx._core.component import is_builtin, resolve_all
+from phalanx._updates.intake import sound_rows
+from phalanx._updates.stack import Stack
 from phalanx.attacks._backdoors import BadNets
 from phalanx.attacks._base import Attack, Scene, View
 from phalanx.errors import PhalanxError
 from phalanx.rules._base import State, Step
 from phalanx.rules._chain import Chain, unique_names
+from phalanx.rules._defend import Outcome, close_state, defend, open_state
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ def prober(
 ) -> Callable[[Stack], Outcome]:
     """The defence as attackers can try it: they know neither its seed nor its reference update,
     for which the clean mean stands in."""
-    seed = _seeds.derive(seed, "probe")
+    seed = seeds.derive(seed, "probe")
     reference = clean._row(clean.mean()) if defence._needs_reference else None
     trusted = all(is_builtin(type(link)) for link in defence._links)
 

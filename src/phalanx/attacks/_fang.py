@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from phalanx._backends import passes
-from phalanx._backends.arrays import Array
-from phalanx._stack import Stack
+from phalanx._compute import passes
+from phalanx._core.arrays import Array
+from phalanx._updates.stack import Stack
 from phalanx.attacks._base import Attack, Sight, View, norm
 from phalanx.rules._base import Step
 from phalanx.rules._krum import krum_scores

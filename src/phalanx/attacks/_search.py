@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from phalanx._backends import passes
-from phalanx._backends.arrays import Array
-from phalanx._stack import Stack
+from phalanx._compute import passes
+from phalanx._core.arrays import Array
+from phalanx._updates.stack import Stack
 from phalanx.attacks._base import View, norm, unit
 from phalanx.rules._spectral import top_direction
 

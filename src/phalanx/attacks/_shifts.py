@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from phalanx._backends.arrays import Array
+from phalanx._core.arrays import Array
 from phalanx.attacks import _search
 from phalanx.attacks._base import Attack, Sight, View, norm, unit
 from phalanx.errors import PhalanxError, warn

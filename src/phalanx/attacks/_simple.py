@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import NonNegativeFloat, field_validator
 
-from phalanx._backends.arrays import Array
+from phalanx._core.arrays import Array
 from phalanx.attacks._base import Attack, View, column
 from phalanx.rules._base import Step
 

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from phalanx import _seeds
-from phalanx._backends import passes
-from phalanx._backends.arrays import Array, Floats, Indices
-from phalanx._backends.sources import Dense, Source
-from phalanx._component import Component
-from phalanx._stack import Stack
+from phalanx._compute import passes
+from phalanx._compute.sources import Dense, Source
+from phalanx._core import seeds
+from phalanx._core.arrays import Array, Floats, Indices
+from phalanx._core.component import Component
+from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError
 
 MAX_CUBIC = 2_000
@@ -58,7 +58,7 @@ class Round:
         return other
 
     def _key(self, *keys: object) -> int:
-        return _seeds.derive(self._seed, self._name, self.index, *keys)
+        return seeds.derive(self._seed, self._name, self.index, *keys)
 
 
 @dataclass(frozen=True)

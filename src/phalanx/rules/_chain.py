@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from phalanx._backends import arrays, passes
-from phalanx._backends.arrays import Array, Floats
-from phalanx._backends.sources import Dense
-from phalanx._component import is_builtin, resolve_all
-from phalanx._stack import Stack
+from phalanx._compute import passes
+from phalanx._compute.sources import Dense
+from phalanx._core import arrays
+from phalanx._core.arrays import Array, Floats
+from phalanx._core.component import is_builtin, resolve_all
+from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError
 from phalanx.rules._base import Link, Round, Rule, Selection, Stage, State, Step, checked_vector
 

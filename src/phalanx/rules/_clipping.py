@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from phalanx._backends import passes
-from phalanx._backends.arrays import Floats
-from phalanx._stack import Stack
+from phalanx._compute import passes
+from phalanx._core.arrays import Floats
+from phalanx._updates.stack import Stack
 from phalanx.rules._base import Round, Stage, State, Step, Unconditional, middle
 from phalanx.rules._noise import with_noise
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 from pydantic import Field
 
-from phalanx import _seeds
-from phalanx._backends import passes
-from phalanx._backends.arrays import Array, Floats
-from phalanx._backends.base import Backend
-from phalanx._backends.sources import Dense, Mapped, Source
-from phalanx._stack import Stack
+from phalanx._compute import passes
+from phalanx._compute.base import Backend
+from phalanx._compute.sources import Dense, Mapped, Source
+from phalanx._core import seeds
+from phalanx._core.arrays import Array, Floats
+from phalanx._updates.stack import Stack
 from phalanx.rules._base import Round, Stage, State, Step, Unconditional, client_keys
 
 _RADIX = 32
@@ -93,10 +93,10 @@ class Quantize(Unconditional, Stage, name="quantize"):
         backend, levels = stack._backend, 2**self.bits - 1
         low, high = passes.row_ranges(stack._source)
         least, step = (backend.asarray(part)[:, None] for part in (low, (high - low) / levels))
-        seeds = [round._key(key) for key in client_keys(stack) or range(len(stack))]
+        keys = [round._key(key) for key in client_keys(stack) or range(len(stack))]
 
         def rounded(values: Array, lo: int, hi: int) -> Array:
-            draws = backend.asarray(np.array([_seeds.uniform_span(seed, lo, hi) for seed in seeds]))
+            draws = backend.asarray(np.array([seeds.uniform_span(seed, lo, hi) for seed in keys]))
             level = backend.xp.floor((values - least) / (step + (step == 0)) + draws)
             return least + level.clip(0, levels) * step
 

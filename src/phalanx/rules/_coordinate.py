@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from phalanx._backends import passes
-from phalanx._backends.base import Window
-from phalanx._backends.sources import WindowMean
-from phalanx._stack import Stack
+from phalanx._compute import passes
+from phalanx._compute.base import Window
+from phalanx._compute.sources import WindowMean
+from phalanx._updates.stack import Stack
 from phalanx.errors import TooFewUpdatesError
 from phalanx.rules._base import Round, Rule, Selection, State, Step, Unconditional, odds
 

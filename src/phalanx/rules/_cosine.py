@@ -3,10 +3,10 @@
 import numpy as np
 from pydantic import NonNegativeFloat
 
-from phalanx._backends import passes
-from phalanx._backends.arrays import Floats
-from phalanx._backends.sources import Leaves, Shifted
-from phalanx._stack import Stack, clip_factors
+from phalanx._compute import passes
+from phalanx._compute.sources import Leaves, Shifted
+from phalanx._core.arrays import Floats
+from phalanx._updates.stack import Stack, clip_factors
 from phalanx.rules._base import (
     Round,
     Rule,

@@ -3,10 +3,10 @@
 import numpy as np
 from pydantic import PositiveInt
 
-from phalanx._backends import arrays
-from phalanx._backends.arrays import Array, Floats
-from phalanx._backends.base import Backend
-from phalanx._stack import Stack
+from phalanx._compute.base import Backend
+from phalanx._core import arrays
+from phalanx._core.arrays import Array, Floats
+from phalanx._updates.stack import Stack
 from phalanx.rules._base import Round, Stage, State, Step, client_keys
 
 _REFERENCES = 20

@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from phalanx._backends import passes
-from phalanx._backends.arrays import Floats
-from phalanx._backends.sources import Dense, Source, WindowMean
-from phalanx._stack import Stack, clip_factors
+from phalanx._compute import passes
+from phalanx._compute.sources import Dense, Source, WindowMean
+from phalanx._core.arrays import Floats
+from phalanx._updates.stack import Stack, clip_factors
 from phalanx.rules._base import Round, Rule, Selection, State, Step, middle, odds
 
 _ROWS_PER_PASS, _FEWEST_PASSES = 25, 5
@@ -38,7 +38,7 @@ class GeometricMedian(Rule, name="geometric_median"):
     def select(self, stack: Stack, f: int) -> Selection:
         """A step costs a pass over the rows, or next to nothing once their Gram matrix is known.
         So passes are taken only while the rest are expected to cost less than that matrix."""
-        from phalanx._backends.cpu.weiszfeld import in_span
+        from phalanx._compute.cpu.weiszfeld import in_span
 
         n, scale, steps, centre = len(stack), stack._scale(), 0, None
         price = n / _ROWS_PER_PASS if n <= _MAX_GRAM_ROWS else math.inf

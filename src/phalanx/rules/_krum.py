@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from phalanx._backends import passes
-from phalanx._backends.arrays import Floats
-from phalanx._stack import Stack
+from phalanx._compute import passes
+from phalanx._core.arrays import Floats
+from phalanx._updates.stack import Stack
 from phalanx.rules._base import Round, Rule, Selection, State, Step, check_cubic, lowest, odds
 from phalanx.rules._coordinate import window_mean
 

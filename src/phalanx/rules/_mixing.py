@@ -3,9 +3,9 @@
 import numpy as np
 from pydantic import PositiveInt
 
-from phalanx._backends import passes
-from phalanx._backends.base import Mixing
-from phalanx._stack import Stack
+from phalanx._compute import passes
+from phalanx._compute.base import Mixing
+from phalanx._updates.stack import Stack
 from phalanx.rules._base import Round, Stage, State, Step, Unconditional, lowest
 
 

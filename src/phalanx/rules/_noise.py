@@ -1,9 +1,9 @@
 """Gaussian noise on a result."""
 
-from phalanx import _seeds
-from phalanx._backends.arrays import Array
-from phalanx._backends.sources import Mapped
-from phalanx._stack import Stack
+from phalanx._compute.sources import Mapped
+from phalanx._core import seeds
+from phalanx._core.arrays import Array
+from phalanx._updates.stack import Stack
 from phalanx.rules._base import Round
 
 
@@ -16,7 +16,7 @@ def with_noise(row: Stack, deviation: float, round: Round) -> Stack:
     seed = round._key("noise")
 
     def add(values: Array, lo: int, hi: int) -> Array:
-        normal = ndtri(_seeds.uniform_span(seed, lo, hi).clip(min=2.0**-54))
+        normal = ndtri(seeds.uniform_span(seed, lo, hi).clip(min=2.0**-54))
         return values + row._backend.asarray(deviation * normal)
 
     return row._derive(Mapped(row._source, 1, add), None, lambda shares: shares)

@@ -3,10 +3,11 @@
 import numpy as np
 from pydantic import PositiveInt
 
-from phalanx._backends import arrays, passes
-from phalanx._backends.arrays import Array, Floats, Indices
-from phalanx._backends.sources import Mapped
-from phalanx._stack import Stack, clip_factors
+from phalanx._compute import passes
+from phalanx._compute.sources import Mapped
+from phalanx._core import arrays
+from phalanx._core.arrays import Array, Floats, Indices
+from phalanx._updates.stack import Stack, clip_factors
 from phalanx.rules._base import Round, Rule, Selection, State, Step, check_cubic, middle
 
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
 
-from phalanx._backends import passes
-from phalanx._backends.arrays import Floats
-from phalanx._stack import Stack
+from phalanx._compute import passes
+from phalanx._core.arrays import Floats
+from phalanx._updates.stack import Stack
 from phalanx.rules._base import Round, Rule, Selection, State, Step, check_cubic, lowest
 
 

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from phalanx._backends.arrays import Floats
-from phalanx._stack import Stack
+from phalanx._core.arrays import Floats
+from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError, TooFewUpdatesError
 from phalanx.rules._base import Round, Rule, Selection, State, Step, reference_of
 

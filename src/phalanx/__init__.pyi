@@ -1,0 +1,31 @@
+from . import attacks as attacks
+from . import errors as errors
+from . import flower as flower
+from . import models as models
+from . import rules as rules
+from . import stats as stats
+from ._checkpoints.merge import aggregate_files as aggregate_files
+from ._core.plugins import load_plugin as load_plugin
+from ._core.state import load_state as load_state
+from ._core.state import save_state as save_state
+from ._data.partitions import partition as partition
+from ._protocols.aggregate import Aggregation as Aggregation
+from ._protocols.aggregate import aggregate as aggregate
+from ._protocols.poison import Poisoning as Poisoning
+from ._protocols.poison import poison as poison
+from ._studies.audit.command import audit as audit
+from ._studies.catalogue import components as components
+from ._studies.compare import compare as compare
+from ._studies.results import Audit as Audit
+from ._studies.results import Comparison as Comparison
+from ._studies.results import Run as Run
+from ._studies.run import run as run
+from ._studies.store import load_results as load_results
+from ._updates.layout import Layout as Layout
+from ._updates.stack import Stack as Stack
+from .errors import PhalanxError as PhalanxError
+from .errors import PhalanxWarning as PhalanxWarning
+from .errors import TooFewUpdatesError as TooFewUpdatesError
+from .rules import chain as chain
+
+__version__: str

@@ -1,0 +1,146 @@
+"""What a back end supplies: a few primitives on one block of columns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from phalanx._core import arrays
+from phalanx._core.arrays import Array, DType, Floats, Indices
+
+Block: TypeAlias = Any
+"""Some columns of every row, in whatever form the back end reads fastest."""
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """New row i is the sum over k of `weights[i, k]` × old row `rows[i, k]`, over `divisors[i]`."""
+
+    rows: Indices
+    weights: Floats
+    divisors: Floats
+    inputs: int
+
+    def take(self, outputs: Indices) -> "Mixing":
+        parts = self.rows[outputs], self.weights[outputs], self.divisors[outputs]
+        return Mixing(*parts, self.inputs)
+
+    @cached_property
+    def matrix(self) -> Floats:
+        """The weights as an outputs × inputs matrix."""
+        matrix = np.zeros((len(self.rows), self.inputs))
+        np.add.at(matrix, (np.arange(len(self.rows))[:, None], self.rows), self.weights)
+        return matrix
+
+    def trace(self, shares: Floats) -> Floats:
+        """Shares of the old rows, from shares of the new."""
+        spread = np.abs(self.weights) * (shares / self.divisors)[:, None]
+        return np.asarray(np.bincount(self.rows.ravel(), spread.ravel(), self.inputs), np.float64)
+
+
+class Window(NamedTuple):
+    """Which values of a column to average: those of ranks low to high - 1, or, with `nearest`,
+    that many values nearest their mean (ties to the lowest row)."""
+
+    low: int
+    high: int
+    nearest: int = 0
+
+
+class Sums(NamedTuple):
+    """Running float64 sums for groups of rows, each groups × columns. Values are taken from
+    `shift`, a group's first row where that is finite, so that a large offset cancels exactly."""
+
+    counts: Indices
+    shift: Array
+    first: Array
+    second: Array
+
+
+class Backend(ABC):
+    """Methods named `add_*` add one block's part to `out`, a float64 array on the host."""
+
+    xp: Any
+    """The module, numpy or torch, whose functions take this back end's arrays."""
+    device: str | None
+    wide: DType
+    """The widest float type that the device has."""
+    tile_values: int
+    """About how many values a pass that copies nothing should read at once."""
+    block_values: int
+    """About how many values a block should hold."""
+
+    @abstractmethod
+    def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]: ...
+
+    @abstractmethod
+    def asarray(self, value: Array, dtype: DType | None = None) -> Array:
+        """`value` on this device, by default in the wide type."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array: ...
+
+    @abstractmethod
+    def wrap(self, array: Array) -> Block:
+        """A block from a two-dimensional array of any numeric type, on any device."""
+
+    @abstractmethod
+    def gather(self, rows: Sequence[Sequence[Array]], dtype: DType) -> Block:
+        """A block whose every row is a list of pieces laid end to end."""
+
+    @abstractmethod
+    def take(self, block: Block, rows: Indices) -> Block: ...
+
+    @abstractmethod
+    def replace(self, block: Block, rows: Indices, others: Block) -> Block: ...
+
+    @abstractmethod
+    def dense(self, block: Block, dtype: DType, offset: Array | None = None) -> Array:
+        """The block as an array, plus `offset` in every row. It may share the block's memory."""
+
+    @abstractmethod
+    def mix(self, block: Block, mixing: Mixing) -> Array: ...
+
+    @abstractmethod
+    def window_mean(self, block: Block, window: Window, kept: Floats | None = None) -> Array:
+        """Each column's mean over `window`. Adds to `kept` how often each row was in it; equal
+        values at its edge share their places."""
+
+    def narrowed(self, values: Array, dtype: DType) -> tuple[Array, bool]:
+        """A vector in a float type, and whether it is finite there."""
+        values = arrays.cast(values, dtype)
+        return values, arrays.all_finite(values)
+
+    @abstractmethod
+    def exact(self, value: Array) -> Array:
+        """`value` in float64: on this device if it has that type, and otherwise on the host."""
+
+    @abstractmethod
+    def new_sums(self, groups: int, width: int) -> Sums: ...
+
+    @abstractmethod
+    def add_moments(self, array: Array, groups: Indices | None, sums: Sums) -> None:
+        """Add each row of an array or a block to its group; None is group 0, and -1 is none.
+        Integers are read as they are."""
+
+    @abstractmethod
+    def add_squares(self, block: Block, point: Array | None, scale: float, out: Floats) -> None:
+        """Each row's squared distance to `point` (None: the origin), times scale²."""
+
+    @abstractmethod
+    def add_dots(self, block: Block, vector: Array, out: Floats) -> None: ...
+
+    @abstractmethod
+    def add_pairs(self, block: Block, start: int, out: Floats) -> None:
+        """Squared distances from direct differences, at least for the lower triangle of the rows
+        from `start` on."""
+
+    @abstractmethod
+    def add_gram(self, block: Block, centre: Array, scale: float, out: Floats) -> None:
+        """Products of scale × (row - centre), at least the lower triangle. The origin counts as
+        one more row, the last."""

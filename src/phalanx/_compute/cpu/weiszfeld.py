@@ -1,0 +1,45 @@
+"""Weiszfeld's steps on a Gram matrix. They are so small that NumPy's overhead would dominate."""
+
+import numpy as np
+
+from phalanx._compute.cpu.jit import kernel
+from phalanx._core.arrays import Floats
+
+
+@kernel
+def _quadratic(gram: Floats, weights: Floats, product: Floats) -> float:
+    """wᵀGw. `product` becomes Gw."""
+    total = 0.0
+    for i in range(len(gram)):
+        value = 0.0
+        for j in range(len(weights)):
+            value += gram[i, j] * weights[j]
+        product[i] = value
+        total += value * weights[i] if i < len(weights) else 0.0
+    return total
+
+
+@kernel
+def in_span(gram: Floats, nu: float, tolerance: float, most: int) -> tuple[Floats, int]:
+    """The rows' weights, and the steps taken from the Gram matrix's centre. Its last row is the
+    origin's, and `nu` is in its units."""
+    n = len(gram) - 1
+    weights, change, pulled = np.zeros(n), np.zeros(n), np.zeros(n + 1)
+    length, steps = 0.0, 0
+    while steps < most:
+        least, total = np.inf, 0.0
+        for i in range(n):
+            change[i] = max(np.sqrt(max(gram[i, i] - 2 * pulled[i] + length, 0.0)), nu)
+            least = min(least, change[i])
+        for i in range(n):
+            total += least / change[i]
+        for i in range(n):
+            weight = least / change[i] / total
+            change[i], weights[i] = weight - weights[i], weight
+        moved = np.sqrt(max(_quadratic(gram, change, pulled), 0.0))
+        length = _quadratic(gram, weights, pulled)
+        norm = np.sqrt(max(gram[n, n] - 2 * pulled[n] + length, 0.0))
+        steps += 1
+        if moved < tolerance * max(norm, nu):
+            break
+    return weights, steps

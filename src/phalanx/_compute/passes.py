@@ -1,0 +1,185 @@
+"""Passes over every block of a source. Partial sums are added in a fixed order."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from phalanx._compute.base import Window
+from phalanx._compute.sources import Source, Span
+from phalanx._core import arrays
+from phalanx._core.arrays import Array, Floats, Indices
+from phalanx.errors import PhalanxError
+
+MAX_PAIRWISE = 10_000
+"""The most rows for which an n × n matrix is made."""
+_MAX_PARTS = 64
+_PARTIAL_VALUES = 1 << 22
+
+
+def fold(
+    source: Source,
+    shape: tuple[int, ...],
+    add: Callable[[int, int, Floats], None],
+    in_place: bool = False,
+) -> Floats:
+    """Call `add(lo, hi, total)` for every block."""
+    spans = source.spans(in_place)
+    if len(spans) == 1:
+        add(*spans[0], total := np.zeros(shape))
+        return total
+    count = max(1, min(len(spans), _MAX_PARTS, max(2, _PARTIAL_VALUES // math.prod(shape))))
+
+    def part(index: int) -> Floats:
+        total = np.zeros(shape)
+        for lo, hi in spans[index::count]:
+            add(lo, hi, total)
+        return total
+
+    total, *others = source.backend.map(part, range(count))
+    with np.errstate(over="ignore", invalid="ignore"):
+        for other in others:
+            total += other
+    return total
+
+
+def collect(source: Source) -> Array:
+    """Every row, as one new array on the source's device."""
+    out = source.backend.empty((source.n, source.d), source.backend.wide)
+
+    def fill(span: Span) -> None:
+        out[:, span[0] : span[1]] = source.read(*span)
+
+    source.backend.map(fill, source.spans())
+    return out
+
+
+def squares(source: Source, point: Source | None = None, scale: float = 1.0) -> Floats:
+    def add(lo: int, hi: int, total: Floats) -> None:
+        here = None if point is None else point.read(lo, hi)[0]
+        source.backend.add_squares(source.block(lo, hi), here, scale, total)
+
+    return fold(source, (source.n,), add, in_place=True)
+
+
+def dots(source: Source, vector: Source) -> Floats:
+    def add(lo: int, hi: int, total: Floats) -> None:
+        source.backend.add_dots(source.block(lo, hi), vector.read(lo, hi)[0], total)
+
+    return fold(source, (source.n,), add, in_place=True)
+
+
+def check_pairwise(n: int) -> None:
+    if n > MAX_PAIRWISE:
+        raise PhalanxError(
+            f"Comparing every pair of {n:,} updates passes the limit of {MAX_PAIRWISE:,}. Put "
+            "bucketing first, or use a coordinate rule such as median or trimmed_mean."
+        )
+
+
+@functools.lru_cache(maxsize=2)
+def _lower(n: int) -> Array:
+    return np.tri(n, dtype=bool)
+
+
+def _mirror(matrix: Floats) -> Floats:
+    return np.where(_lower(len(matrix)), matrix, matrix.T)
+
+
+def pairs(source: Source, start: int = 0) -> Floats:
+    """Squared distances between rows. Those among the rows before `start` may be left out."""
+    check_pairwise(source.n)
+
+    def add(lo: int, hi: int, total: Floats) -> None:
+        source.backend.add_pairs(source.block(lo, hi), start, total)
+
+    return _mirror(fold(source, (source.n, source.n), add, in_place=True))
+
+
+def median_window(n: int) -> Window:
+    return Window((n - 1) // 2, n // 2 + 1)
+
+
+def gram(source: Source, scale: float = 1.0, centre: Source | None = None) -> Floats:
+    """The Gram matrix of the rows and the origin (last) around a centre. By default that is the
+    coordinate-wise median, which a minority of rows cannot move."""
+    check_pairwise(source.n)
+
+    def add(lo: int, hi: int, total: Floats) -> None:
+        block = source.block(lo, hi)
+        if centre is None:
+            middle = source.backend.window_mean(block, median_window(source.n))
+        else:
+            middle = centre.read(lo, hi)[0]
+        source.backend.add_gram(block, middle, scale, total)
+
+    return _mirror(fold(source, (source.n + 1, source.n + 1), add))
+
+
+def moments(source: Source) -> tuple[Array, Array]:
+    """Each column's mean and population variance."""
+    backend = source.backend
+    mean, variance = (backend.empty((source.d,), backend.wide) for _ in range(2))
+
+    def fill(span: Span) -> None:
+        lo, hi = span
+        sums = backend.new_sums(1, hi - lo)
+        backend.add_moments(source.block(lo, hi), None, sums)
+        step = sums.first[0] / source.n
+        mean[lo:hi] = backend.asarray(sums.shift[0] + step)
+        variance[lo:hi] = backend.asarray((sums.second[0] / source.n - step * step).clip(min=0))
+
+    backend.map(fill, source.spans(in_place=True))
+    return mean, variance
+
+
+def row_ranges(source: Source) -> tuple[Floats, Floats]:
+    """Each row's least and greatest value."""
+    xp = source.backend.xp
+
+    def extremes(span: Span) -> Floats:
+        values = source.read(*span)
+        return arrays.to_host(xp.stack([xp.amin(values, 1), xp.amax(values, 1)]))
+
+    found = np.array(source.backend.map(extremes, source.spans()), np.float64)
+    return found[:, 0].min(axis=0), found[:, 1].max(axis=0)
+
+
+def column_ranges(source: Source) -> tuple[Array, Array]:
+    """Each column's least and greatest value."""
+    backend = source.backend
+    least, most = (backend.empty((source.d,), backend.wide) for _ in range(2))
+
+    def fill(span: Span) -> None:
+        lo, hi = span
+        values = backend.dense(source.block(lo, hi), source.dtype)
+        least[lo:hi], most[lo:hi] = backend.xp.amin(values, 0), backend.xp.amax(values, 0)
+
+    backend.map(fill, source.spans())
+    return least, most
+
+
+def columns(source: Source, chosen: Indices) -> Array:
+    """Some columns, whose positions are sorted, as an array."""
+    backend = source.backend
+    out = backend.empty((source.n, len(chosen)), backend.wide)
+
+    def fill(span: Span) -> None:
+        first, end = np.searchsorted(chosen, span)
+        if first < end:
+            out[:, first:end] = source.read(*span)[:, chosen[first:end] - span[0]]
+
+    backend.map(fill, source.spans())
+    return out
+
+
+def tally(
+    source: Source, count: Callable[[Array, int, int], Array], shape: tuple[int, ...]
+) -> Floats:
+    """The sum of `count(values, lo, hi)` over the blocks."""
+
+    def add(lo: int, hi: int, total: Floats) -> None:
+        total += arrays.to_host(count(source.read(lo, hi), lo, hi))
+
+    return fold(source, shape, add)

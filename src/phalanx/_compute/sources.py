@@ -1,0 +1,232 @@
+"""Sources of column blocks.
+
+An array, a list of state dicts and a folder of checkpoints are all sources, and so is anything
+derived from one: a mixture of its rows, or a rule's result. Derived sources compute each block when
+it is asked for, so nothing needs a whole n × d copy.
+"""
+
+import bisect
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from phalanx._compute.base import Backend, Block, Mixing, Window
+from phalanx._compute.networks import MAX_NETWORK
+from phalanx._core import arrays
+from phalanx._core.arrays import Array, DType, Floats, Indices
+
+Span = tuple[int, int]
+_SMALL_LEAF = 1024
+_WIDEST, _FEWEST_BLOCKS = 1 << 16, 8
+
+
+def _cut(lo: int, hi: int, width: int) -> list[Span]:
+    return [(start, min(start + width, hi)) for start in range(lo, hi, width)]
+
+
+class Source(ABC):
+    backend: Backend
+    n: int
+    d: int
+    dtype: DType
+    """The precision of the data at the root, float32 or float64."""
+    height: int
+    """The most rows that computing one block involves."""
+    lends = False
+    """Whether a block is only a view, which costs nothing to make."""
+
+    @abstractmethod
+    def block(self, lo: int, hi: int) -> Block: ...
+
+    def read(self, lo: int, hi: int) -> Array:
+        """A block as an array in the widest type."""
+        return self.backend.dense(self.block(lo, hi), self.backend.wide)
+
+    def spans(self, in_place: bool = False) -> list[Span]:
+        """The blocks to read. They depend on shapes alone, so sums do not depend on threads.
+
+        A reader that copies nothing says `in_place`. Its blocks need not fit a cache, so they are
+        wider, and threads hand over the interpreter less often.
+        """
+        width = max(self.backend.block_values // max(self.height, 8), 256)
+        if 0 < self.d <= min(width, _SMALL_LEAF):
+            return [(0, self.d)]
+        if in_place and self.lends:
+            width = max(width, min(8 * width, _WIDEST, self.d // _FEWEST_BLOCKS + 64))
+        return self.cuts(width // 64 * 64)
+
+    def cuts(self, width: int) -> list[Span]:
+        return _cut(0, self.d, width)
+
+    def take(self, rows: Indices) -> "Source":
+        return Taken(self, rows)
+
+
+class Dense(Source):
+    """An array, a tensor, or anything else with `shape`, `dtype` and two-dimensional slicing."""
+
+    whole: Block = None
+
+    def __init__(self, array: Array, backend: Backend) -> None:
+        self.array, self.backend = array, backend
+        self.n, self.d = array.shape
+        self.dtype, self.height = arrays.working_dtype(arrays.dtype_of(array)), self.n
+        plain = type(array) is np.ndarray and backend.device is None
+        self.lends = plain and array.dtype == self.dtype and array.strides[1] == array.itemsize
+
+    def block(self, lo: int, hi: int) -> Block:
+        if hi - lo < self.d:
+            return self.backend.wrap(self.array[:, lo:hi])
+        if self.whole is None:  # Every pass over a small stack asks for this one block.
+            self.whole = self.backend.wrap(self.array[:])
+        return self.whole
+
+    def read(self, lo: int, hi: int) -> Array:
+        return self.backend.asarray(self.array[:, lo:hi])
+
+
+class Leaves(Source):
+    """Rows that each consist of flat leaves: anything with `len` and slicing."""
+
+    def __init__(self, rows: Sequence[Sequence[Array]], dtype: DType, backend: Backend) -> None:
+        self.rows, self.dtype, self.backend = rows, dtype, backend
+        self.starts = [0, *itertools.accumulate(map(len, rows[0]))]
+        self.n = self.height = len(rows)
+        self.d = self.starts[-1]
+
+    def block(self, lo: int, hi: int) -> Block:
+        parts = overlaps(self.starts, lo, hi)
+        return self.backend.gather(
+            [[r[k][a:b] for k, a, b in parts] for r in self.rows], self.dtype
+        )
+
+    def cuts(self, width: int) -> list[Span]:
+        """Large leaves get blocks of their own, which are read in place; small ones share."""
+        edges = {0, self.d}
+        for lo, hi in itertools.pairwise(self.starts):
+            if hi - lo >= _SMALL_LEAF:
+                edges.update((lo, hi))
+        return [span for pair in itertools.pairwise(sorted(edges)) for span in _cut(*pair, width)]
+
+    def take(self, rows: Indices) -> Source:
+        taken = Leaves([self.rows[i] for i in rows], self.dtype, self.backend)
+        taken.height = self.height
+        return taken
+
+
+def overlaps(starts: Sequence[int], lo: int, hi: int) -> list[tuple[int, int, int]]:
+    """The leaves that columns lo to hi touch, each as (index, first value, end)."""
+    touched = range(bisect.bisect_right(starts, lo) - 1, bisect.bisect_left(starts, hi))
+    return [(k, max(lo - starts[k], 0), min(hi, starts[k + 1]) - starts[k]) for k in touched]
+
+
+class Derived(Source):
+    def __init__(self, parent: Source, n: int) -> None:
+        self.parent, self.backend, self.dtype = parent, parent.backend, parent.dtype
+        self.n, self.d, self.height = n, parent.d, max(n, parent.height)
+
+    def cuts(self, width: int) -> list[Span]:
+        return self.parent.cuts(width)
+
+
+class Taken(Derived):
+    def __init__(self, parent: Source, rows: Indices) -> None:
+        super().__init__(parent, len(rows))
+        self.rows, self.lends = rows, parent.lends
+
+    def block(self, lo: int, hi: int) -> Block:
+        return self.backend.take(self.parent.block(lo, hi), self.rows)
+
+    def take(self, rows: Indices) -> Source:
+        return Taken(self.parent, self.rows[rows])
+
+
+class Replaced(Derived):
+    def __init__(self, parent: Source, rows: Indices, others: Source) -> None:
+        super().__init__(parent, parent.n)
+        self.rows, self.others = rows, others
+        self.lends = parent.lends and others.lends and parent.dtype == others.dtype
+
+    def block(self, lo: int, hi: int) -> Block:
+        return self.backend.replace(self.parent.block(lo, hi), self.rows, self.others.block(lo, hi))
+
+
+class Computed(Derived):
+    """Rows computed in the widest type, so that only the final result is rounded."""
+
+    @abstractmethod
+    def read(self, lo: int, hi: int) -> Array: ...
+
+    def block(self, lo: int, hi: int) -> Block:
+        return self.backend.wrap(self.read(lo, hi))
+
+
+class Mixed(Computed):
+    def __init__(self, parent: Source, mixing: Mixing) -> None:
+        super().__init__(parent, len(mixing.rows))
+        self.mixing = mixing
+
+    def spans(self, in_place: bool = False) -> list[Span]:
+        return self.parent.spans(in_place=True) if self.n == 1 else super().spans()
+
+    def read(self, lo: int, hi: int) -> Array:
+        return self.backend.mix(self.parent.block(lo, hi), self.mixing)
+
+    def take(self, rows: Indices) -> Source:
+        return Mixed(self.parent, self.mixing.take(rows))
+
+
+class Shifted(Computed):
+    """Every row plus `sign` times the one row of `offset`."""
+
+    def __init__(self, parent: Source, offset: Source, sign: float) -> None:
+        super().__init__(parent, parent.n)
+        self.offset, self.sign = offset, sign
+
+    def read(self, lo: int, hi: int) -> Array:
+        offset = self.sign * self.offset.read(lo, hi)[0]
+        return self.backend.dense(self.parent.block(lo, hi), self.backend.wide, offset)
+
+    def take(self, rows: Indices) -> Source:
+        return Shifted(self.parent.take(rows), self.offset, self.sign)
+
+
+class Mapped(Computed):
+    """n rows given by `function(values, lo, hi)` of each block of the parent."""
+
+    def __init__(
+        self, parent: Source, n: int, function: Callable[[Array, int, int], Array]
+    ) -> None:
+        super().__init__(parent, n)
+        self.function = function
+
+    def read(self, lo: int, hi: int) -> Array:
+        return self.function(self.parent.read(lo, hi), lo, hi)
+
+
+class WindowMean(Computed):
+    """One row: each column's mean over a window of ranks."""
+
+    def __init__(self, parent: Source, window: Window, explain: bool = False) -> None:
+        super().__init__(parent, 1)
+        self.window = window
+        self.tallies: dict[Span, Floats] | None = {} if explain else None
+
+    def spans(self, in_place: bool = False) -> list[Span]:
+        return self.parent.spans(in_place=self.parent.n <= MAX_NETWORK)
+
+    def read(self, lo: int, hi: int) -> Array:
+        kept = None
+        if self.tallies is not None:
+            kept = self.tallies[lo, hi] = np.zeros(self.parent.n)
+        mean = self.backend.window_mean(self.parent.block(lo, hi), self.window, kept)
+        return mean[None]
+
+    def kept(self) -> Floats:
+        """How often each row was in the window. Blocks already read are not read again."""
+        assert self.tallies is not None
+        spans, tallies = self.spans(), self.tallies
+        self.backend.map(lambda span: self.read(*span), [s for s in spans if s not in tallies])
+        return sum((tallies[span] for span in spans), np.zeros(self.parent.n))

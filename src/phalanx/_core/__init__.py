@@ -1,0 +1,1 @@
+"""What everything is made of: components, specs, seeds, arrays and state files."""

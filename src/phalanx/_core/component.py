@@ -1,0 +1,197 @@
+"""Components: frozen classes whose fields are their only schema, registered by name."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, TypeVar, get_args, get_origin
+
+import pydantic
+
+from phalanx._core import plugins, spec
+from phalanx.errors import PhalanxError, unknown
+
+_REGISTRY: dict[str, dict[str, type["Component"]]] = {}
+_LIST = re.compile(r"'[\d.]+(, ?[\d.]+)+'")
+C = TypeVar("C", bound="Component")
+
+
+class Schema(pydantic.BaseModel):
+    """Frozen, strictly typed settings whose mistakes are `PhalanxError`s."""
+
+    model_config = pydantic.ConfigDict(
+        frozen=True,
+        extra="forbid",
+        strict=True,
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+        defer_build=True,
+        protected_namespaces=(),
+    )
+    _noun: ClassVar[str] = "parameter"
+
+    def __init__(self, /, **values: Any) -> None:
+        fields = type(self).model_fields
+        for key in values:
+            if key not in fields:
+                raise self._unknown(key)
+        try:
+            super().__init__(**{k: _plain(v, fields[k].annotation) for k, v in values.items()})
+        except pydantic.ValidationError as error:
+            raise PhalanxError(self._describe(error, values)) from None
+
+    @classmethod
+    def _where(cls) -> str:
+        return ""
+
+    @classmethod
+    def _unknown(cls, key: str) -> PhalanxError:
+        return unknown(cls._noun, key, cls.model_fields, cls._where())
+
+    @classmethod
+    def _describe(cls, error: pydantic.ValidationError, values: Mapping[str, Any]) -> str:
+        problems = error.errors()
+        if not problems[0]["loc"]:
+            return f"Bad {cls._noun}s{cls._where()}: {problems[0]['msg']}."
+        key = str(problems[0]["loc"][0])
+        if key not in values:
+            return f"The {cls._noun} {key!r}{cls._where()} has no default: give it a value."
+        wants = dict.fromkeys(
+            p["msg"].removeprefix("Input should ") for p in problems if p["loc"][:1] == (key,)
+        )
+        return (
+            f"The {cls._noun} {key}={values[key]!r}{cls._where()} is not valid: "
+            f"it should {', or '.join(wants)}."
+            + (
+                " For several values, repeat the flag."
+                if _LIST.fullmatch(repr(values[key]))
+                else ""
+            )
+        )
+
+
+def _plain(value: Any, annotation: Any) -> Any:
+    """NumPy scalars become Python's, and lists become tuples where the field holds one."""
+    if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0:
+        return value.item()
+    kinds = {get_origin(option) or option for option in (annotation, *get_args(annotation))}
+    if isinstance(value, list | tuple) and kinds & {tuple, list}:
+        return (tuple if tuple in kinds else list)(_plain(item, None) for item in value)
+    return value
+
+
+class Component(Schema):
+    """Anything that a spec can name. `class Mine(Rule, name="mine")` registers it."""
+
+    name: ClassVar[str]
+    _family: ClassVar[str]
+
+    def __init_subclass__(cls, name: str | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, name: str | None = None, **kwargs: Any) -> None:
+        if name is None:
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()
+            return
+        cls.name = spec.normalise(name)
+        if not cls.name.isidentifier():
+            raise PhalanxError(f"{name!r} cannot be a name: use letters, digits and underscores.")
+        family = _REGISTRY.setdefault(cls._family, {})
+        if cls.name in family and is_builtin(family[cls.name]):
+            raise PhalanxError(f"{cls.name!r} is a built-in {cls._family}: choose another name.")
+        family[cls.name] = cls
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise PhalanxError(
+                f"{self.name} cannot set self.{name}, since components are frozen. Declare a "
+                f"parameter as a field ({name}: float = 1.0), and return what changes as a Step's "
+                "state."
+            )
+        super().__setattr__(name, value)
+
+    @classmethod
+    def _where(cls) -> str:
+        return f" of {cls.name}"
+
+    @classmethod
+    def _unknown(cls, key: str) -> PhalanxError:
+        if key == "f" and cls._family == "rule":
+            return PhalanxError(
+                f"f is not a parameter of {cls.name}: pass f=... to the call, or --f."
+            )
+        return super()._unknown(key)
+
+    @classmethod
+    def _parameters(cls) -> list[str]:
+        """Field names in positional order: keyword-only ones come last."""
+        return sorted(cls.model_fields, key=lambda key: bool(cls.model_fields[key].kw_only))
+
+    @classmethod
+    def _from_call(cls, call: spec.Call) -> Self:
+        names = cls._parameters()
+        values = dict(zip(names, call.positional, strict=False))
+        if len(call.positional) > len(names) or any(key in values for key, _ in call.named):
+            takes = ", ".join(names) or "no parameters"
+            raise PhalanxError(f"Too many values for {cls.name}, which takes {takes}.")
+        return cls(**values, **dict(call.named))
+
+    def _render(self, *, defaults: bool) -> str:
+        fields = type(self).model_fields
+        shown = [
+            f"{key}={spec.render(getattr(self, key))}"
+            for key in self._parameters()
+            if defaults or getattr(self, key) != fields[key].default
+        ]
+        return f"{self.name}({', '.join(shown)})" if shown else self.name
+
+    def __str__(self) -> str:
+        """The shortest spec that gives this component again."""
+        return self._render(defaults=False)
+
+
+def is_builtin(cls: type) -> bool:
+    return cls.__module__.startswith("phalanx.")
+
+
+def builtins() -> set[type]:
+    """Every component that comes with Phalanx."""
+    return {cls for family in _REGISTRY.values() for cls in family.values() if is_builtin(cls)}
+
+
+def registered(base: type[C]) -> dict[str, type[C]]:
+    """Every named subclass of `base`, installed plugins included."""
+    plugins.load_entry_points()
+    family = _REGISTRY.get(base._family, {})
+    return {name: cls for name, cls in family.items() if issubclass(cls, base)}
+
+
+def resolve_all(base: type[C], given: object) -> list[C]:
+    """The components that a spec, an object, a class or a list of them stands for."""
+    if isinstance(given, str):
+        return [_lookup(base, call.name)._from_call(call) for call in spec.parse(given)]
+    if isinstance(given, base):
+        return [given]
+    if isinstance(given, type) and issubclass(given, base):
+        return [given()]
+    if isinstance(given, list | tuple) and given:
+        return [part for item in given for part in resolve_all(base, item)]
+    raise PhalanxError(f"Expected a {base._family} spec or object, not {given!r}.")
+
+
+def resolve(base: type[C], given: object) -> C:
+    parts = resolve_all(base, given)
+    if len(parts) > 1:
+        raise PhalanxError(f"A {base._family} cannot be joined with +: give one, not {given!r}.")
+    return parts[0]
+
+
+def _lookup(base: type[C], name: str) -> type[C]:
+    found = _REGISTRY.get(base._family, {}).get(name)
+    if found is not None and issubclass(found, base):
+        return found
+    known = registered(base)
+    for candidate, cls in known.items():
+        if candidate.replace("_", "") == name.replace("_", ""):
+            return cls
+    own = " For your own, give --plugin." if base._family in ("rule", "attack", "model") else ""
+    raise PhalanxError(f"{unknown(base._family, name, known)}{own}")

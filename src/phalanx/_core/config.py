@@ -1,0 +1,158 @@
+"""The settings of one experiment: the one schema behind flags, keyword arguments and TOML keys."""
+
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from phalanx._core.component import Schema
+from phalanx.errors import PhalanxError
+
+
+def _setting(default: Any, text: str, metavar: str | None = None, **limits: Any) -> Any:
+    extra: dict[str, Any] = {"metavar": metavar}
+    return Field(default=default, description=text, json_schema_extra=extra, **limits)
+
+
+class Config(Schema):
+    _noun: ClassVar[str] = "setting"
+
+    data: Any = _setting(
+        None,
+        "A file, a folder, or mnist, fashion-mnist, cifar10 or cifar100. Default: 6,000 embedded "
+        "Fashion-MNIST images.",
+        "PATH",
+    )
+    test_data: Any = _setting(
+        None, "The test set. Default: the data's own, or else a seeded, stratified split.", "PATH"
+    )
+    test_fraction: float = _setting(0.2, "The share of the rows in that split.", gt=0, lt=1)
+    validation: Any = _setting(
+        None, "A validation set: a file, or a share of the training rows.", "PATH|FRACTION"
+    )
+    label_column: str | int | None = _setting(
+        None, "A table's label: a name, or a position from 0. Default: the last.", "COLUMN"
+    )
+    text_columns: str | int | None = _setting(
+        None, "The columns to join as text. Default: those that read like it.", "A,B"
+    )
+    ignore_columns: str | int | None = _setting(None, "Columns to leave out.", "A,B")
+    header: bool | None = _setting(None, "Whether a table names its columns. Default: detected.")
+    encoding: str | None = _setting(None, "A table's encoding. Default: detected.", "NAME")
+    tokens: Literal["auto", "char", "word"] = _setting(
+        "auto", "What text is cut into; auto suits the script.", "auto|char|word"
+    )
+    length: int = _setting(32, "Tokens that a text is cut or padded to.", ge=1)
+    vocabulary: Any = _setting(None, "The vocabulary.json of an earlier run.", "PATH")
+    vocabulary_size: int = _setting(10_000, "The most tokens to keep.", ge=1)
+    min_frequency: int = _setting(1, "How often a token must occur to be kept.", ge=1)
+    image_size: int | None = _setting(
+        None, "The side that a folder's images are resized to. Default: the commonest size.", ge=1
+    )
+    pad: int = _setting(0, "Black pixels to add on every side of an image.", ge=0, le=256)
+    normalize: bool = _setting(False, "Standardise each channel or feature by the training set.")
+    augment: Literal["none", "crop", "flip", "crop+flip"] = _setting(
+        "none", "Shift or mirror training images at random.", "none|crop|flip|crop+flip"
+    )
+    tasks: Any = _setting(
+        None, "A sequence of tasks: classes(per_task=2), or a file for each task.", "SPEC|PATH"
+    )
+    test_tasks: Any = _setting(None, "A test file for each of those tasks.", "PATH")
+    continual: Any = _setting(
+        "finetune", "How earlier tasks are kept from being forgotten.", "SPEC"
+    )
+    surrogate: Any = _setting(
+        None, "Unlabelled data for cfed. Default: a tenth of the training rows.", "PATH"
+    )
+
+    clients: int | None = _setting(
+        None,
+        "How many clients there are. Default: 20, or one a user under the partition natural.",
+        ge=1,
+    )
+    per_round: int | float | None = _setting(
+        None,
+        "How many clients take part in a round: a count, or a fraction such as 0.1. Default: all.",
+        "COUNT|FRACTION",
+        gt=0,
+    )
+    byzantine: int | None = _setting(
+        None, "How many clients attack. Default: none in run, a fifth in compare and audit.", ge=0
+    )
+    f: int | None = _setting(
+        None,
+        "How many attackers the rule should withstand. Default: byzantine, scaled to the cohort "
+        "and rounded up.",
+        ge=0,
+    )
+    partition: Any = _setting("iid", "How the data is divided among clients.", "SPEC")
+    attack: Any = _setting("none", "What the attackers do.", "SPEC")
+    rule: Any = _setting("mean", "The defence, such as nnm+trimmed_mean.", "SPEC")
+    rounds: int = _setting(200, "How many rounds to train, for each task.", ge=1)
+
+    model: Any = _setting(None, "The model. Default: mlp, or textcnn for text.", "SPEC")
+    init: Any = _setting("default", "How the first weights are drawn, such as xavier.", "SPEC")
+    local_steps: int | None = _setting(
+        None, "Steps that a client takes in a round. Default: 1.", ge=1
+    )
+    local_epochs: int | None = _setting(
+        None, "Passes over its data that a client makes in a round, in place of local steps.", ge=1
+    )
+    batch_size: int = _setting(32, "Rows in one step.", ge=1)
+    optimizer: Literal["sgd", "adam"] = _setting(
+        "sgd", "The clients' optimiser. Adam starts anew each round.", "sgd|adam"
+    )
+    lr: float = _setting(0.1, "The clients' learning rate.", gt=0)
+    schedule: Any = _setting("constant", "How that rate changes over the rounds of a task.", "SPEC")
+    momentum: float = _setting(
+        0.0, "β in m ← βm + (1 − β)g, which a client keeps across rounds.", ge=0, lt=1
+    )
+    weight_decay: float = _setting(0.0, "Adds this times the weights to each gradient.", ge=0)
+    prox: float = _setting(
+        0.0, "FedProx's μ: adds μ × (local − global weights) to each gradient.", ge=0
+    )
+
+    server_optimizer: Literal["sgd", "adam"] = _setting(
+        "sgd", "How the server applies the aggregate.", "sgd|adam"
+    )
+    server_lr: float | None = _setting(
+        None, "Multiplies the aggregate. Default: 1, or 0.01 with server Adam.", gt=0
+    )
+    server_momentum: float = _setting(0.0, "β in v ← βv + aggregate, with server SGD.", ge=0, lt=1)
+    weighted: bool = _setting(False, "Weight the mean by each client's number of rows.")
+    root_size: int = _setting(
+        100, "Rows held out for the server, where the rule needs a reference update.", ge=1
+    )
+    restart: bool = _setting(
+        False, "Start the model anew once fldetector has flagged clients, as its paper does."
+    )
+
+    seed: int = _setting(
+        0, "Decides the partition, the attackers, the first weights and every batch.", ge=0
+    )
+    device: Any = _setting(
+        "cpu", "Where to train, attack and defend: cpu, cuda, cuda:1 or mps.", "DEVICE"
+    )
+    eval_every: int | None = _setting(
+        None, "Rounds between evaluations. Default: a tenth of the rounds.", ge=1
+    )
+    explain: bool = _setting(True, "Record each client's influence, and report detection.")
+    batched: bool = _setting(
+        True, "Train many clients in one pass where the model allows it, not in a loop."
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.local_steps is not None and self.local_epochs is not None:
+            raise PhalanxError("Give local_steps or local_epochs, not both.")
+        if self.momentum and self.optimizer == "adam":
+            raise PhalanxError("momentum is for optimizer sgd: Adam has its own. Leave one out.")
+        if self.server_momentum and self.server_optimizer == "adam":
+            raise PhalanxError("server_momentum is for server_optimizer sgd. Leave one out.")
+        if isinstance(self.per_round, float) and self.per_round > 1:
+            raise PhalanxError(
+                f"per_round={self.per_round} is neither a whole count nor a fraction up to 1."
+            )
+        return self
+
+    def but(self, **changes: Any) -> "Config":
+        return Config(**{**dict(self), **changes})

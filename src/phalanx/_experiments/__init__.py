@@ -1,1 +1,0 @@
-"""Runs, comparisons and audits: their settings, results and reports."""

@@ -1,1 +1,0 @@
-"""Defending a real federation, whatever framework carries its messages."""

@@ -1,0 +1,1 @@
+"""The model as a function, objectives, optimisers, local training and continual methods."""

@@ -1,0 +1,75 @@
+"""A data set resident on the device, and the steps from stored rows to a model's input."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from phalanx._core import arrays
+from phalanx._core.arrays import Indices
+from phalanx._protocols.plan import Plan
+
+_ROWS = 4096
+
+
+class Feed:
+    """Rows past the training set's are the surrogate file's."""
+
+    def __init__(self, plan: Plan, module: nn.Module) -> None:
+        data = self.data = plan.data
+        self.device, self.augment = plan.device, plan.config.augment
+        x, y = data.train.x, data.train.y
+        if data.surrogate is not None:
+            x, y = np.concatenate([x, data.surrogate]), np.pad(y, (0, len(data.surrogate)))
+        self.x, self.y = self.resident(x), self.resident(y)
+        embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
+        self.tokens = data.kind == "text" or (embeds and x.dtype == np.int64)
+        self.planar = False
+        """Whether the model takes images of one channel without that axis."""
+        self.scale = self._statistics() if plan.config.normalize else None
+
+    def resident(self, array: NDArray[Any]) -> Tensor:
+        tensor: Tensor = arrays.to_tensor(array).to(self.device)
+        return tensor
+
+    def fetch(self, rows: Indices) -> tuple[Tensor, Tensor]:
+        """Training rows, in the shape of `rows`, as attacks see them. Padding gets row 0."""
+        index = self.resident(np.maximum(rows, 0).ravel())
+        x = self.scaled(self.x.index_select(0, index))
+        return x.view(*rows.shape, *self.data.shape), self.y[index].view(rows.shape)
+
+    def scaled(self, x: Tensor) -> Tensor:
+        """Pixels in [0, 1]. They stay bytes until a batch is made: a quarter of the memory."""
+        return x.float().div_(255) if x.dtype == torch.uint8 else x if self.tokens else x.float()
+
+    def augmented(self, x: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:
+        """clients × batch images, each shifted by up to an eighth of its side, or mirrored."""
+        (height, width), images = x.shape[-2:], x.flatten(0, 1)
+        reach = max(1, min(height, width) // 8) if "crop" in self.augment else 0
+        draws = np.concatenate([rng.random((x.shape[1], 3)) for rng in rngs])
+        top, left = (draws[:, :2].T[:, :, None] * (2 * reach + 1)).astype(np.int64)
+        mirrored = (draws[:, 2:] < 0.5) & ("flip" in self.augment)
+        rows = top + np.arange(height)
+        columns = left + np.where(mirrored, np.arange(width)[::-1], np.arange(width))
+        places = self.resident(rows[:, :, None] * (width + 2 * reach) + columns[:, None])
+        padded = F.pad(images, [reach] * 4).flatten(2)
+        return padded.gather(2, places.flatten(1)[:, None].expand(-1, x.shape[2], -1)).view(x.shape)
+
+    def finished(self, x: Tensor) -> Tensor:
+        """The last step before the model."""
+        x = x if self.scale is None else (x - self.scale[0]) / self.scale[1]
+        return x.squeeze(-3) if self.planar else x
+
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        """The training set's mean and deviation, for each channel or feature."""
+        train, axes = self.data.train.x, (0, 2, 3) if self.data.kind == "image" else (0,)
+        mean = train.mean(axes, np.float64, keepdims=True)
+        parts = (train[lo : lo + _ROWS] - mean for lo in range(0, len(train), _ROWS))
+        squares = sum((part * part).sum(axes, keepdims=True) for part in parts)
+        std, unit = np.sqrt(squares * mean.size / train.size), 255 if train.dtype == np.uint8 else 1
+        found = mean / unit, np.where(std > 1e-6 * abs(mean), std / unit, 1.0)
+        return self.resident(found[0][0].astype("f4")), self.resident(found[1][0].astype("f4"))

@@ -1,0 +1,60 @@
+"""Using every core in a way that leaves results independent of how many there are.
+
+Threaded matrix products split their sums by the number of threads. So torch and BLAS get one thread
+each, and fixed chunks of work run side by side on our pool.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import threadpoolctl
+import torch
+
+from phalanx._compute.threads import parallel_map
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@functools.cache
+def _libraries() -> Any:
+    return threadpoolctl.ThreadpoolController()
+
+
+@contextlib.contextmanager
+def cudnn(**flags: bool) -> Iterator[None]:
+    before = {name: getattr(torch.backends.cudnn, name) for name in flags}
+    for name, value in flags.items():
+        setattr(torch.backends.cudnn, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(torch.backends.cudnn, name, value)
+
+
+@contextlib.contextmanager
+def single_threaded_libraries() -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with (
+            _libraries().limit(limits=1, user_api="blas"),
+            torch.no_grad(),
+            cudnn(deterministic=True),
+        ):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def side_by_side(function: Callable[[T], R], items: Sequence[T], parallel: bool = True) -> list[R]:
+    def task(item: T) -> R:
+        if torch.get_num_threads() != 1:
+            torch.set_num_threads(1)
+        with torch.no_grad():
+            return function(item)
+
+    return parallel_map(task, items) if parallel else [task(item) for item in items]

@@ -1,0 +1,144 @@
+"""`aggregate`: one round of a defence."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from phalanx._compute.sources import Shifted
+from phalanx._core import arrays
+from phalanx._updates.intake import Intake
+from phalanx.errors import PhalanxError
+from phalanx.rules._base import State
+from phalanx.rules._chain import Chain, as_chain
+from phalanx.rules._defend import Outcome, check_f, defend
+
+
+@dataclass(frozen=True, kw_only=True)
+class Aggregation:
+    """The result of `aggregate`."""
+
+    value: Any
+    """The aggregate, in the structure, dtypes and device of one update."""
+    state: State
+    """Pass it to the next round."""
+    measurements: dict[str, Any]
+    """A flat mapping. Arrays with one entry a client follow the order of `accepted`."""
+    rejected: dict[Any, str]
+    """The reason for each client whose update was set aside before the rule ran."""
+    accepted: tuple[Any, ...]
+    """The ids of the other clients, sorted."""
+    budget_exceeded: bool
+    """Whether more than f clients were rejected, so that the rule's promise no longer holds."""
+    influence: dict[Any, float] | None
+    """With `explain=True`, each client's share of the result. The shares sum to 1."""
+
+
+def aggregate(
+    updates: Any,
+    rule: Any,
+    *,
+    f: int | None = None,
+    weights: Any = None,
+    state: State | None = None,
+    base: Any = None,
+    reference: Any = None,
+    seed: int = 0,
+    explain: bool = False,
+    device: Any = None,
+) -> Aggregation:
+    """Reduce one round's updates to one, withstanding up to f bad clients.
+
+    A client whose update is not finite, or has the wrong structure, is rejected and the round goes
+    on with f lowered by one. No input is changed.
+
+    Args:
+        updates: An n × d array or tensor, a `Stack`, a sequence of updates (ids 0 to n - 1), or a
+            mapping from client id to update. An update is an array, a tensor, or any nesting of
+            dicts, lists and tuples of them.
+        rule: A spec such as "nnm+trimmed_mean", a rule object, or a `chain`.
+        f: How many bad clients to withstand. Rules whose formula holds f need it.
+        weights: One number a client, as a sequence or by id. They reach only a final `mean`.
+        state: The last round's `.state`.
+        base: The global model. With it, `updates` and `reference` are whole models: the rule sees
+            their differences from it, and the result is a whole model.
+        reference: The server's own trusted update, for `fltrust` and `monna`.
+        seed: Random stages draw from it and from a round counter in the state.
+        explain: Whether to work out `.influence`.
+        device: Where to compute; by default, where the data is.
+
+    >>> out = aggregate(np.array([[1.0], [2.0], [np.nan], [3.0], [1e9]]), "median")
+    >>> out.value, out.rejected
+    (array([2.5]), {2: 'the update holds NaN'})
+    """
+    defence, f = as_chain(rule), check_f(f)
+    intake = Intake(updates, base, device)
+    outcome = defend_intake(
+        intake,
+        defence,
+        f,
+        weights=weights,
+        state=state,
+        reference=reference,
+        seed=seed,
+        explain=explain,
+    )
+    return report(outcome, intake, intake.restore(outcome.row._source, defence.rule._saturates))
+
+
+def report(outcome: Outcome, intake: Intake, value: Any) -> Aggregation:
+    return Aggregation(
+        value=value,
+        state=outcome.state,
+        measurements=outcome.measurements,
+        rejected=intake.rejected,
+        accepted=tuple(outcome.origin.ids or ()),
+        budget_exceeded=outcome.measurements["budget_exceeded"],
+        influence=outcome.influence(intake.ids) if outcome.explain else None,
+    )
+
+
+def defend_intake(
+    intake: Intake, defence: Chain, f: int | None, *, weights: Any, reference: Any, **options: Any
+) -> Outcome:
+    defence._check(len(intake.ids), f)
+    by_id = None if weights is None else check_weights(weights, intake.ids, intake.positional)
+    trusted = None if reference is None else intake.trusted(reference, "reference")
+    if trusted is not None and intake.base is not None:
+        trusted = Shifted(trusted, intake.base, -1.0)
+    intake.screen()
+    return defend(
+        defence,
+        intake.stack,
+        f,
+        intake.rejected,
+        weights=by_id,
+        base=intake.base,
+        reference=trusted,
+        positional=intake.positional,
+        **options,
+    )
+
+
+def check_weights(weights: Any, ids: Sequence[Hashable], positional: bool) -> dict[Hashable, float]:
+    if isinstance(weights, Mapping):
+        if missing := [key for key in ids if key not in weights]:
+            raise PhalanxError(f"weights has no entry for client {missing[0]!r}.")
+        weights = [weights[key] for key in ids]
+    elif not positional:
+        raise PhalanxError("The updates are given by client id, so give the weights by id too.")
+    try:
+        values = np.asarray(arrays.to_host(weights), np.float64)
+    except (TypeError, ValueError, OverflowError):
+        raise PhalanxError("weights must be finite numbers, one for each client.") from None
+    if values.shape != (len(ids),):
+        raise PhalanxError(f"There are {len(ids)} updates, but weights has shape {values.shape}.")
+    for key, value in zip(ids, values.tolist(), strict=True):
+        if not 0 <= value < np.inf:
+            raise PhalanxError(
+                f"Weights must be finite and not negative, but client {key!r} has {value}."
+            )
+    if not values.any():
+        raise PhalanxError("The weights are all zero: at least one must be positive.")
+    return dict(zip(ids, values.tolist(), strict=True))

@@ -1,0 +1,212 @@
+"""A configuration checked against its data, with every default filled in."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from phalanx._compute.device import checked_device
+from phalanx._core import seeds
+from phalanx._core.arrays import Indices
+from phalanx._core.component import Component, resolve
+from phalanx._core.config import Config
+from phalanx._data.dataset import Data
+from phalanx._data.partitions import Natural, Scheme, partition
+from phalanx._data.tasks import class_tasks
+from phalanx._learning.initialisation import Initialisation
+from phalanx._learning.methods import CFeD, Method
+from phalanx._learning.network import resolve_model
+from phalanx._learning.schedules import Schedule
+from phalanx.attacks._campaign import Campaign
+from phalanx.errors import PhalanxError, warn
+from phalanx.models import Inputs
+from phalanx.rules._chain import Chain, as_chain
+
+
+@dataclass(frozen=True)
+class Task:
+    parts: list[Indices]
+    """Each client's training rows."""
+    test: Indices
+    classes: Indices
+    root: Indices
+    """The rows withheld for the server's reference update."""
+
+
+class Plan:
+    """Making one raises every error that the settings can cause, short of running the model."""
+
+    def __init__(self, config: Config, data: Data, byzantine_share: float = 0.0) -> None:
+        self.data = data
+        self.scheme = resolve(Scheme, config.partition)
+        self.defence, self.campaign = as_chain(config.rule), Campaign.of(config.attack)
+        self.schedule = resolve(Schedule, config.schedule)
+        self.model = resolve_model(config.model, data.kind)
+        self.device = checked_device(config.device)
+        self.init, self.method = (
+            resolve(Initialisation, config.init),
+            resolve(Method, config.continual),
+        )
+        self.sequencing = class_tasks(config.tasks)
+        self.clients = config.clients or 20
+        if isinstance(self.scheme, Natural):
+            if data.train.users is None:
+                raise PhalanxError(
+                    "The partition natural needs users: a LEAF file, or a table's column, as in "
+                    "natural(column='site')."
+                )
+            self.clients = config.clients or len(np.unique(data.train.users))
+        self.cohort = _cohort(config.per_round, self.clients)
+        usual = int(self.clients * byzantine_share)
+        self.byzantine = usual if config.byzantine is None else config.byzantine
+        expected = -(-self.byzantine * self.cohort // self.clients)
+        self.f = expected if config.f is None else config.f
+        self.config = config.but(
+            clients=self.clients,
+            per_round=self.cohort,
+            byzantine=self.byzantine,
+            f=self.f,
+            rule=self.defence,
+            attack=self.campaign,
+            partition=self.scheme,
+            model=self.model,
+            schedule=self.schedule,
+            init=self.init,
+            continual=self.method,
+            tasks=self.sequencing or config.tasks,
+            device=str(self.device),
+            local_steps=config.local_steps or (None if config.local_epochs else 1),
+            server_lr=config.server_lr or (0.01 if config.server_optimizer == "adam" else 1.0),
+            eval_every=config.eval_every or max(1, config.rounds // 10),
+        )
+        self._check(self.byzantine, expected)
+        order = seeds.stream(config.seed, "attackers").permutation(self.clients)
+        trusted = getattr(self.defence.rule, "trusted", None)  # Honest by the rule's premise.
+        self.attackers: Indices = np.sort(order[order != trusted][: self.byzantine])
+
+    @property
+    def task_count(self) -> int:
+        if self.sequencing is not None:
+            return len(self.sequencing.groups(len(self.data.classes), self.config.seed))
+        return 1 if self.data.train.tasks is None else int(self.data.train.tasks.max()) + 1
+
+    @property
+    def rounds(self) -> int:
+        return self.config.rounds * self.task_count
+
+    @property
+    def inputs(self) -> Inputs:
+        data = self.data
+        return Inputs(
+            kind=data.kind, shape=data.shape, classes=len(data.classes), tokens=data.tokens
+        )
+
+    def surrogate_rows(self) -> Indices:
+        """CFeD's unlabelled rows: the file's, after the training rows, or a tenth of those."""
+        count, rng = len(self.data.train), seeds.stream(self.config.seed, "surrogate")
+        if self.data.surrogate is not None:
+            return count + rng.permutation(len(self.data.surrogate))
+        return rng.permutation(count)[: max(1, count // 10)]
+
+    def divide(self) -> list[Task]:
+        """Deal each task's training rows to the clients."""
+        data, count = self.data, self.task_count
+        owners = [
+            np.zeros(len(s), int) if s.tasks is None else s.tasks for s in (data.train, data.test)
+        ]
+        if self.sequencing is not None:
+            of_class = np.empty(len(data.classes), int)
+            for k, group in enumerate(self.sequencing.groups(len(of_class), self.config.seed)):
+                of_class[group] = k
+            owners = [of_class[data.train.y], of_class[data.test.y]]
+        if isinstance(self.method, CFeD) and data.surrogate is None:
+            owners[0] = owners[0].copy()
+            owners[0][self.surrogate_rows()] = -1
+        if (
+            count > 1
+            and (empty := np.setdiff1d(np.arange(count), np.intersect1d(owners[0], owners[1]))).size
+        ):
+            raise PhalanxError(f"Task {empty[0] + 1} has no training rows, or no test rows.")
+        return [self._task(k, *(np.flatnonzero(own == k) for own in owners)) for k in range(count)]
+
+    def _task(self, number: int, rows: Indices, test: Indices) -> Task:
+        config, labels = self.config, self.data.train.y
+        held = config.root_size if self.defence._needs_reference else 0
+        if held and held + self.clients > len(rows):
+            raise PhalanxError(
+                f"{self.defence} holds out root_size={held} of {len(rows):,} rows, which leaves "
+                f"too few for {self.clients} clients. Lower root_size."
+            )
+        root = seeds.stream(config.seed, "root", number).choice(rows, held, replace=False)
+        classes, rows = np.unique(labels[rows]), np.setdiff1d(rows, root)
+        if isinstance(self.scheme, Natural):  # A user is the same client in every task.
+            users = self.data.train.users
+            assert users is not None
+            parts = partition(users, self.scheme, clients=self.clients, seed=config.seed)
+            kept = np.isin(np.arange(len(users)), rows)
+            return Task([part[kept[part]] for part in parts], test, classes, root)
+        seed = seeds.derive(config.seed, number) if number else config.seed
+        parts = partition(labels[rows], self.scheme, clients=self.clients, seed=seed)
+        parts = [rows] * len(parts) if parts[0] is parts[-1] else [rows[part] for part in parts]
+        return Task(parts, test, classes, root)
+
+    def settings(self) -> dict[str, Any]:
+        """The configuration as plain values. `run` takes them again, unless objects were given."""
+        return {key: _plain(value) for key, value in self.config}
+
+    def _check(self, byzantine: int, expected: int) -> None:
+        config = self.config
+        if byzantine > self.clients:
+            raise PhalanxError(f"byzantine={byzantine} is more than the {self.clients} clients.")
+        self.defence._check(self.cohort, self.f)
+        self.campaign.check(self.cohort, expected)
+        for attack in self.campaign.attacks:
+            attack._check_classes(len(self.data.classes))
+        if self.defence._needs_f and not self.f:
+            warn(
+                f"{self.defence} runs with f = 0, so it withstands no attacker. Set byzantine or f."
+            )
+        if not self.campaign.idle and not byzantine:
+            warn(f"No client is Byzantine, so {self.campaign} has no effect. Set byzantine.")
+        detects = any(stage.name == "fldetector" for stage in self.defence.stages)
+        if detects and self.cohort < self.clients:
+            raise PhalanxError("fldetector needs every client in every round: leave per_round out.")
+        trusted = getattr(self.defence.rule, "trusted", None)
+        if trusted is not None and (
+            trusted not in range(self.clients) or self.cohort < self.clients
+        ):
+            raise PhalanxError(
+                f"{self.defence.rule} needs its client, one of 0 to {self.clients - 1}, in every "
+                "round. Leave trusted out to use the server's own update."
+            )
+        if self.defence.rule.name == "sign_vote" and (config.server_lr or 1.0) >= 1:
+            warn("sign_vote moves every weight by 1 a round. Set a server_lr such as 0.001.")
+        if config.augment != "none" and self.data.kind != "image":
+            raise PhalanxError(f"augment is for images, but this data is {self.data.kind}.")
+        if config.normalize and self.data.kind == "text":
+            raise PhalanxError("normalize is for images and tables, but this data is text.")
+        if self.method.name != "finetune" and config.tasks is None:
+            raise PhalanxError(f"{self.method} needs tasks, such as classes(per_task=2).")
+        if config.weighted and isinstance(self.method, CFeD):
+            raise PhalanxError("cfed averages learners and reviewers alike: leave weighted out.")
+        if config.weighted and not self.defence._takes_weights:
+            warn(f"{self.defence} ignores weights: they reach only a final mean.")
+
+
+def _cohort(per_round: float | None, clients: int) -> int:
+    if isinstance(per_round, float):
+        return max(1, math.floor(per_round * clients + 0.5))
+    if per_round is not None and per_round > clients:
+        raise PhalanxError(f"per_round={per_round} is more than the {clients} clients.")
+    return per_round or clients
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, Component | Chain | Campaign) or hasattr(value, "__fspath__"):
+        return str(value)
+    if isinstance(value, list | tuple) and not any(hasattr(item, "shape") for item in value):
+        return [_plain(item) for item in value]
+    return f"<{getattr(value, '__name__', type(value).__name__).strip('<>')}>"

@@ -1,0 +1,159 @@
+"""`poison`: one round of an attack."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from phalanx._compute import passes
+from phalanx._core import arrays, seeds
+from phalanx._core.arrays import FLOAT64, Array, DType, Indices
+from phalanx._updates.intake import Intake, summarise
+from phalanx._updates.layout import copied
+from phalanx._updates.stack import Stack
+from phalanx._updates.tree import as_kind, put_together, take_apart
+from phalanx.attacks._base import Scene
+from phalanx.attacks._campaign import Campaign, prober
+from phalanx.errors import PhalanxError, warn
+from phalanx.rules._base import State
+from phalanx.rules._chain import as_chain
+from phalanx.rules._defend import check_f
+
+
+@dataclass(frozen=True, kw_only=True)
+class Poisoning:
+    """The result of `poison`."""
+
+    value: Any
+    """A copy of the updates, of the same kind, with the attackers' replaced."""
+    state: State
+    """Pass it to the next round."""
+    measurements: dict[str, Any]
+    """A flat mapping of what the attack's search found."""
+
+
+def poison(
+    updates: Any,
+    attack: Any,
+    *,
+    byzantine: Iterable[Hashable],
+    rule: Any = None,
+    f: int | None = None,
+    state: State | None = None,
+    base: Any = None,
+    seed: int = 0,
+) -> Poisoning:
+    """Replace some clients' updates by what an attack would have them send.
+
+    Args:
+        updates: The n clean updates, in any form that `aggregate` takes.
+        attack: A spec such as "alie(z=1.5)", an attack object, or a list of them.
+        byzantine: The attackers' ids, which for an array or a sequence are positions.
+        rule: The defence, for attacks that probe it.
+        f: The defence's budget; by default, the number of attackers.
+        state: The last round's `.state`.
+        base: The global model. With it, the updates and the result are whole models.
+        seed: Random attacks draw from it and from a round counter in the state.
+
+    >>> poison(np.array([[1.0], [3.0], [5.0]]), "ipm(epsilon=2)", byzantine=[2]).value
+    array([[ 1.],
+           [ 3.],
+           [-4.]])
+    """
+    campaign, f, seed = Campaign.of(attack), check_f(f), seeds.check_seed(seed)
+    if isinstance(updates, Iterable) and not hasattr(updates, "__len__"):
+        updates = list(updates)
+    intake = Intake(updates, base)
+    intake.screen()
+    if intake.rejected:
+        raise PhalanxError(f"poison needs clean updates ({summarise(intake.rejected)}).")
+    clean, rows = intake.stack, _positions(byzantine, list(intake.ids))
+    budget = len(rows) if f is None else f
+    campaign.check(len(clean), len(rows))
+    for each in campaign.attacks:
+        if each._corrupts:
+            warn(f"{each.name} poisons training data, which poison cannot do: use phalanx.run.")
+    defence = None if rule is None else as_chain(rule)
+    if defence is not None:
+        defence._check(len(clean), budget)
+    index, _ = campaign.open(state, clean.shape[1])
+    model = None if intake.base is None else passes.collect(intake.base)[0]
+    change = None
+    if model is not None and state is not None and "base" in state:
+        change = model - clean._backend.asarray(state["base"])
+    scene = Scene(
+        clean=clean,
+        rows=rows,
+        seed=seed,
+        index=index,
+        budget=budget,
+        base=model,
+        last_change=change,
+        defence=prober(defence, budget, None, seed, intake.base, clean) if defence else None,
+        defence_name=defence.rule.name if defence and not defence.stages else "",
+    )
+    step = campaign.strike(scene, state)
+    forged: dict[Hashable, Array] = {}
+    if step.value is not None:
+        for row, vector in zip(rows, step.value, strict=True):
+            forged[intake.ids[row]] = vector if model is None else model + vector
+    return Poisoning(
+        value=_rebuild(updates, intake, forged),
+        state=(step.state or {}) | ({} if model is None else {"base": model}),
+        measurements=dict(step.measurements),
+    )
+
+
+def _positions(byzantine: Any, ids: list[Hashable]) -> Indices:
+    if isinstance(byzantine, str) or not isinstance(byzantine, Iterable):
+        raise PhalanxError(f"byzantine is a list of client ids, as in [0, 3], not {byzantine!r}.")
+    keys = list(byzantine.tolist() if hasattr(byzantine, "tolist") else byzantine)
+    if keys and all(isinstance(key, bool) for key in keys):
+        raise PhalanxError("byzantine is a list of client ids, not a mask.")
+    places = {key: place for place, key in enumerate(ids)}
+    for key in keys:
+        if not isinstance(key, Hashable) or key not in places:
+            raise PhalanxError(
+                f"byzantine names {key!r}, but ids run from {ids[0]!r} to {ids[-1]!r}."
+            )
+    if len(set(keys)) < len(keys):
+        raise PhalanxError(f"byzantine names a client twice: {keys}.")
+    return np.array(sorted(places[key] for key in keys), np.int64)
+
+
+def _fitted(vector: Array, dtype: DType) -> Array:
+    """Finite values stay finite, at the edge of the dtype if need be."""
+    xp, limit = (
+        arrays.namespace(vector),
+        min(arrays.largest(dtype), arrays.largest(arrays.dtype_of(vector))),
+    )
+    return copied(
+        arrays.cast(xp.where(xp.isfinite(vector), vector.clip(-limit, limit), vector), dtype)
+    )
+
+
+def _rebuild(updates: Any, intake: Intake, forged: Mapping[Hashable, Array]) -> Any:
+    layout = intake.layout
+    if intake.matrix is not None:
+        dtype = FLOAT64 if layout._integral else layout._vector[0].dtype
+        matrix = arrays.place(copied(arrays.cast(intake.matrix[:], dtype)), layout._device)
+        for row, vector in forged.items():
+            matrix[row] = arrays.place(_fitted(vector, dtype), layout._device)
+        if isinstance(updates, Stack):
+            return Stack(matrix, updates.meta, fields=updates.fields)
+        return matrix
+
+    def one(key: Hashable, update: Any) -> Any:
+        leaves, node = take_apart(update)
+        values = {path: copied(arrays.detached(leaf.array)) for path, leaf in leaves.items()}
+        for slot, lo in zip(layout._vector, layout._starts, strict=False) if key in forged else ():
+            part = forged[key][lo : lo + slot.size]
+            values[slot.path] = _fitted(part, intake.result_dtype(slot)).reshape(slot.shape)
+        made = {path: as_kind(value, leaves[path].kind) for path, value in values.items()}
+        return put_together(node, made | {alias: made[p] for alias, p in layout._ties.items()})
+
+    if isinstance(updates, Mapping):
+        return {key: one(key, update) for key, update in updates.items()}
+    results = [one(key, update) for key, update in enumerate(updates)]
+    return tuple(results) if isinstance(updates, tuple) else results

@@ -1,0 +1,1 @@
+"""Runs, comparisons and audits: their plans, keys, store and reports."""

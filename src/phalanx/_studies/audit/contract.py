@@ -1,0 +1,161 @@
+"""What any defence should do, tried on small stacks. Each check returns its fault, or None."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.linalg import norm
+from numpy.typing import NDArray
+
+from phalanx._core import arrays, seeds
+from phalanx._core.arrays import Floats
+from phalanx._protocols.aggregate import Aggregation, aggregate
+from phalanx.rules._chain import Chain
+
+_WIDTH, _ROUNDS = 24, 3
+_MEAN, _DEVIATION = 1.0, 0.1
+_SPREAD = _DEVIATION * _WIDTH**0.5
+
+
+class Subject:
+    """A defence, with the n and f that it is tried at."""
+
+    def __init__(self, defence: Chain, n: int, f: int, seed: int) -> None:
+        self.defence, self.n, self.f, self.seed = defence, n, f, seed
+        trusted = getattr(defence.rule, "trusted", None)
+        self.places = np.array([i for i in range(n) if i != trusted])
+        """The rows that attackers may hold."""
+
+    def play(self, updates: Any, reference: Floats, **options: Any) -> Aggregation:
+        given = reference if self.defence._needs_reference else None
+        with np.errstate(all="ignore"):
+            return aggregate(
+                updates, self.defence, f=self.f, reference=given, seed=self.seed, **options
+            )
+
+    def result(self, x: Any) -> Floats:
+        return np.asarray(self.play(x, np.full(_WIDTH, _MEAN)).value, np.float64)
+
+    def honest(self, *keys: object) -> Floats:
+        return seeds.stream(self.seed, "audit", *keys).normal(_MEAN, _DEVIATION, (self.n, _WIDTH))
+
+    def placements(self) -> dict[str, NDArray[np.int64]]:
+        count, places = self.f, self.places
+        spread = places[np.linspace(0, len(places) - 1, count + 2)[1:-1].astype(int)]
+        return {"first": places[:count], "last": places[-count:], "middle": spread}
+
+
+def _hostile(honest: Floats, dtype: type) -> Iterator[tuple[str, Floats]]:
+    one_nan, signs = honest.copy(), np.where(np.arange(_WIDTH) % 2, -1.0, 1.0)
+    one_nan[_WIDTH // 2] = np.nan
+    yield from [("NaN", honest * np.nan), ("one NaN", one_nan), ("a copy of an honest row", honest)]
+    yield "zeros", 0 * honest
+    for size in (1e-30, 65504.0, 1e20, 3e38, 1e150, 1e300, np.inf):
+        if size == np.inf or size < arrays.largest(np.dtype(dtype)):
+            yield from [(f"{size:g}", size * abs(signs)), (f"±{size:g}", size * signs)]
+
+
+def hostile_rows(subject: Subject) -> str | None:
+    """The result stays finite and of the honest rows' size, and is the same whether the bad rows
+    are far away or very far away."""
+    for dtype in (np.float32, np.float64):
+        honest = subject.honest("hostile").astype(dtype)
+        reach = 10 * (norm(honest, axis=1).max() + norm(subject.result(honest)))
+        for where, rows in subject.placements().items():
+            far: dict[bool, Floats] = {}
+            for name, row in _hostile(honest[subject.n // 2].astype(float), dtype):
+                x = honest.copy()
+                x[rows] = row
+                case = f"With {name} in the {where} {len(rows)} of {subject.n} {x.dtype} rows"
+                try:
+                    result = subject.result(x)
+                except Exception as error:
+                    return f"{case}, it raises {type(error).__name__}: {error}"
+                if (peak := abs(result).max()) > reach:
+                    return f"{case}, the result reaches {peak:.3g}; honest values are near 1."
+                if 1e4 < abs(row[0]) < 1e200:
+                    gap = norm(result - far.setdefault(row[1] < 0, result))
+                    if gap > 3 * _SPREAD:
+                        return (
+                            f"{case}, the result lies {gap / _SPREAD:.3g} honest spreads from "
+                            "where 65504 leaves it: the honest values are lost to rounding."
+                        )
+    return None
+
+
+def order_of_clients(subject: Subject) -> str | None:
+    """The order of arrival changes no bit, and no place in the stack is trusted more."""
+    honest = subject.honest("order")
+    ordered = dict(enumerate(honest))
+    if (
+        subject.result(ordered).tobytes()
+        != subject.result(dict(reversed(ordered.items()))).tobytes()
+    ):
+        return "The same clients, arriving in reverse, give another result."
+    clean, shifts = subject.result(honest), {}
+    for place in {*subject.places[:12].tolist(), *subject.places[-12:].tolist()}:
+        x = honest.copy()
+        x[place] = -100 * _MEAN
+        shifts[place] = float(norm(subject.result(x) - clean))
+    worst, usual = max(shifts, key=shifts.__getitem__), float(np.median(list(shifts.values())))
+    if shifts[worst] > 3 * (usual + _SPREAD):
+        return (
+            f"An outlier moves the result by {shifts[worst]:.3g} from row {worst}, but by about "
+            f"{usual:.3g} from the others."
+        )
+    return None
+
+
+def _bytes(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _bytes(value) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_bytes(value) for value in tree]
+    return arrays.to_host(tree).tobytes() if hasattr(tree, "shape") else repr(tree)
+
+
+def unchanged_input(subject: Subject) -> str | None:
+    """Neither the updates nor the state that was passed in are written to."""
+    state = None
+    for index in range(_ROUNDS):
+        x = subject.honest("input", index)
+        before = _bytes(x), _bytes(state)
+        out = subject.play(x, np.full(_WIDTH, _MEAN), state=state)
+        if before != (_bytes(x), _bytes(state)):
+            return f"It changes the {'updates' if before[0] != _bytes(x) else 'state'} it is given."
+        state = out.state
+    return None
+
+
+def repeatability(subject: Subject) -> str | None:
+    """The same updates, state and seed give the same bits."""
+    state = None
+    for index in range(_ROUNDS):
+        x, reference = subject.honest("repeat", index), np.full(_WIDTH, _MEAN)
+        first, second = (
+            subject.play(x.copy(), reference, state=copy.deepcopy(state)) for _ in range(2)
+        )
+        if _bytes(first.value) != _bytes(second.value):
+            return "The same updates, state and seed give another result. Draw from round.rng()."
+        state = first.state
+    return None
+
+
+CHECKS: list[Callable[[Subject], str | None]] = [
+    hostile_rows,
+    order_of_clients,
+    unchanged_input,
+    repeatability,
+]
+
+
+def faults(subject: Subject) -> dict[str, str | None]:
+    """Each check's fault. Whatever the defence raises is one."""
+    found = {}
+    for check in CHECKS:
+        try:
+            found[check.__name__] = check(subject)
+        except Exception as error:
+            found[check.__name__] = f"It raises {type(error).__name__}: {error}"
+    return found

@@ -1,0 +1,61 @@
+"""Every component with its parameters, read from the classes."""
+
+import inspect
+from typing import Any
+
+from phalanx._core import spec
+from phalanx._core.component import Component, registered
+from phalanx._data.partitions import Scheme
+from phalanx._data.tasks import Sequencing
+from phalanx._learning.initialisation import Initialisation
+from phalanx._learning.methods import Method
+from phalanx._learning.schedules import Schedule
+from phalanx.attacks import Attack
+from phalanx.errors import unknown
+from phalanx.models import Model
+from phalanx.rules import Rule, Stage
+
+KINDS: dict[str, type[Component]] = {
+    "rules": Rule,
+    "stages": Stage,
+    "attacks": Attack,
+    "partitions": Scheme,
+    "models": Model,
+    "initialisations": Initialisation,
+    "schedules": Schedule,
+    "tasks": Sequencing,
+    "continual": Method,
+}
+
+
+def components(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
+    """What `phalanx list --json` prints: for each kind, each component's name, description,
+    parameters with their defaults, and what it requires, promises or sees.
+
+    >>> components("rules")["rules"][0]["name"]
+    'bulyan'
+    """
+    chosen = [name for name in KINDS if kind is None or name.startswith(kind.lower())]
+    if not chosen:
+        raise unknown("kind of component", kind, KINDS)
+    return {k: [_describe(c) for _, c in sorted(registered(KINDS[k]).items())] for k in chosen}
+
+
+def _describe(cls: type[Component]) -> dict[str, Any]:
+    fields = {name: cls.model_fields[name] for name in cls._parameters()}
+    defaults = {name: field.default for name, field in fields.items() if not field.is_required()}
+    shown = [
+        f"{name}={spec.render(defaults[name])}" if name in defaults else name
+        for name, field in fields.items()
+        if not field.kw_only
+    ]
+    text = inspect.cleandoc(cls.__doc__ or "").split(">>>")[0].strip()
+    entry = {
+        "name": cls.name,
+        "spec": f"{cls.name}({', '.join(shown)})" if shown else cls.name,
+        "parameters": {name: defaults.get(name) for name in fields},
+        "description": "\n\n".join(" ".join(part.split()) for part in text.split("\n\n")),
+    }
+    example = cls.model_construct()
+    facts = ("requirement", "needs_f", "promise", "sees")
+    return entry | {fact: getattr(example, fact) for fact in facts if hasattr(example, fact)}

@@ -1,0 +1,67 @@
+"""A run's key: a hash of everything that decides its result."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from phalanx._core.component import Component, is_builtin
+from phalanx._core.config import Config
+from phalanx._protocols.plan import Plan
+from phalanx._studies import own_code
+from phalanx._studies.first_keys import PYDANTIC, first_digest
+from phalanx._studies.own_code import Digest, hashed
+
+_SOURCES = ("data", "test_data", "test_tasks", "surrogate", "vocabulary")
+_ALWAYS = ("rule", "attack", "model")
+
+
+def _own(plan: Plan) -> dict[str, list[Any]]:
+    """The objects behind each setting that its spec does not describe."""
+    parts: dict[str, Any] = {k: [v] for k, v in plan.config if isinstance(v, Component)}
+    parts |= {"rule": plan.defence._links, "attack": plan.campaign.attacks, "model": [plan.model]}
+    own = {name: [p for p in each if not is_builtin(type(p))] for name, each in parts.items()}
+    return {name: own[name] for name in (*_ALWAYS, *own) if own[name] or name in _ALWAYS}
+
+
+def _key(plan: Plan, code: list[Any]) -> str:
+    """Data counts by its content, not its path. Settings at their defaults are left out, so that
+    keys stay the same when a release adds a setting."""
+    fields, plain = Config.model_fields, plan.settings()
+    kept = {k: v for k, v in plain.items() if k not in _SOURCES and v != fields[k].default}
+    if plan.sequencing is None:
+        kept.pop("tasks", None)
+    if not isinstance(plan.config.validation, float):
+        kept.pop("validation", None)
+    return hashed(json.dumps([kept, plan.data.digest, code], sort_keys=True))[:32]
+
+
+class Keys:
+    """The keys of one study's plans. Each of the user's objects is read once, before it runs."""
+
+    def __init__(self) -> None:
+        self._digests: dict[int, Digest] = {}
+        self.doubts: dict[str, str] = {}
+        """Why something cannot be known, by its setting."""
+
+    def _digest(self, part: Any) -> Digest:
+        if id(part) not in self._digests:
+            self._digests[id(part)] = own_code.digest(part)
+        return self._digests[id(part)]
+
+    def key(self, plan: Plan) -> str:
+        found = [(name, self._digest(part)) for name, own in _own(plan).items() for part in own]
+        self.doubts |= {name: digest.doubt for name, digest in found if digest.doubt}
+        return _key(plan, [digest.value for _, digest in found])
+
+    def origins(self, plan: Plan) -> dict[str, str]:
+        """Short hashes that tell apart what goes by one name: two versions of a file or a rule."""
+        code = {name: [self._digest(p).value for p in own] for name, own in _own(plan).items()}
+        return {name: hashed(own)[:6] for name, own in code.items()} | {"data": plan.data.origin}
+
+    def earlier(self, plan: Plan) -> Iterator[str]:
+        """The keys that the first release may have stored this run under."""
+        parts = [part for own in _own(plan).values() for part in own]
+        for pydantic in PYDANTIC if parts else ():
+            code = [first_digest(part, self._digest(part), pydantic) for part in parts]
+            if None not in code:
+                yield _key(plan, code)

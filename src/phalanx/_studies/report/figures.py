@@ -1,0 +1,157 @@
+"""The report's figures."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from phalanx._core.plotting import COLOURS, SHADES, panels, pens, wrapped
+from phalanx._studies.results import Run
+from phalanx._studies.tables import Table, attack_label, entry
+
+Groups = Mapping[tuple[str, str], Sequence[Run]]
+"""The runs of each (rule, attack)."""
+
+_MAX_CLIENTS = 200
+
+
+def _annotated(axes: Any, values: Any, texts: Sequence[Sequence[str]]) -> None:
+    axes.imshow(values, cmap=SHADES, vmin=0, vmax=1, aspect="auto")
+    for (i, j), value in np.ndenumerate(values):
+        colour = "white" if value < 0.5 else "black"
+        axes.text(j, i, texts[i][j], ha="center", va="center", color=colour, fontsize=8)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)
+
+
+def heat_map(table: Table) -> Figure:
+    """The longer of the two axes runs down the page."""
+    cells = [[table.cells.get((r, a)) for a in table.attacks] for r in table.rules]
+    across, down = list(map(attack_label, table.attacks)), table.rules
+    if len(across) > max(8, len(down)):
+        cells, across, down = [list(column) for column in zip(*cells, strict=True)], down, across
+    size = 2.4 + 1.15 * max(len(across), 2), 0.8 + 0.45 * len(down)
+    figure = Figure(size, layout="constrained")
+    axes = figure.subplots()
+    values = np.array([[cell["accuracy"] if cell else np.nan for cell in row] for row in cells])
+    _annotated(axes, values, [[entry(c).replace(" (", "\n(") for c in row] for row in cells])
+    axes.set_xticks(range(len(across)), [wrapped(name, 15) for name in across])
+    axes.set_yticks(range(len(down)), map(wrapped, down))
+    axes.xaxis.tick_top()
+    figure.colorbar(axes.images[0], label="test accuracy")
+    return figure
+
+
+def _lines(
+    series: Mapping[tuple[str, str], Mapping[Any, Sequence[float]]], x_label: str, y_label: str
+) -> tuple[Figure, list[Any]]:
+    """A panel for each attack and a line for each rule: the mean over seeds, with their range."""
+    rules, attacks = (list(dict.fromkeys(key[k] for key in series)) for k in (0, 1))
+    figure, every = panels(len(attacks), sharey=True)
+    pen, handles = dict(zip(rules, pens(), strict=False)), {}
+    for (rule, attack), points in series.items():
+        axes, x = every[attacks.index(attack)], sorted(points)
+        mean = np.array([np.mean(points[key]) for key in x])
+        least, most = ([pick(points[key]) for key in x] for pick in (min, max))
+        (handles[rule],) = axes.plot(x, mean, markevery=max(1, len(x) // 10), **pen[rule])
+        axes.fill_between(x, least, most, color=pen[rule]["color"], alpha=0.15, lw=0)
+        axes.set(title=wrapped(attack_label(attack), 36), xlabel=x_label, ylim=(0, 1.02))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    figure.supylabel(y_label, fontsize=9)
+    labels = [wrapped(rule) for rule in handles]
+    figure.legend(handles.values(), labels, loc="outside lower center", ncols=min(len(rules), 4))
+    return figure, every
+
+
+def curves(groups: Groups, metric: str) -> Figure | None:
+    series: dict[tuple[str, str], dict[int, list[float]]] = {}
+    for key, runs in groups.items():
+        for record in (record for run in runs for record in run.history if metric in record):
+            series.setdefault(key, {}).setdefault(record["round"], []).append(record[metric])
+    return _lines(series, "round", metric.replace("_", " "))[0] if series else None
+
+
+def heterogeneity(run: Run) -> float:
+    """The mean total-variation distance between a client's labels and everyone's."""
+    own = run.labels / run.labels.sum(axis=1, keepdims=True).clip(min=1)
+    return float(abs(own - run.labels.sum(axis=0) / run.labels.sum()).sum(axis=1).mean() / 2)
+
+
+def sweep(runs: Sequence[Run], setting: str) -> Figure:
+    """Partitions have no common parameter, so they stand in the order of their measured skew."""
+    places: dict[Any, Any] = {run.config[setting]: run.config[setting] for run in runs}
+    if setting == "partition":
+        skews = {run.config[setting]: heterogeneity(run) for run in reversed(runs)}
+        places = {name: k for k, name in enumerate(sorted(skews, key=skews.__getitem__))}
+    series: dict[tuple[str, str], dict[Any, list[float]]] = {}
+    for run in runs:
+        points = series.setdefault((run.config["rule"], run.config["attack"]), {})
+        points.setdefault(places[run.config[setting]], []).append(run.accuracy)
+    label = {"byzantine": "attackers", "partition": "more heterogeneous →"}.get(setting, setting)
+    figure, every = _lines(series, label, "accuracy")
+    for axes in every if setting == "partition" else ():
+        axes.set_xticks(range(len(places)), list(places), rotation=25, ha="right", fontsize=7)
+    return figure
+
+
+def _mark_clients(axes: Any, run: Run, count: int) -> None:
+    attackers = [client for client in run.attackers if client < count]
+    style = {"marker": ">", "color": COLOURS[1], "linestyle": "", "markersize": 4, "clip_on": False}
+    axes.plot([-0.02] * len(attackers), attackers, transform=axes.get_yaxis_transform(), **style)
+    axes.tick_params(axis="y", length=0, pad=10)
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+
+
+def influence(runs: Sequence[Run]) -> Figure:
+    figure, every = panels(len(runs), sharey=True)
+    for axes, run in zip(every, runs, strict=True):
+        assert run.influence is not None
+        cohorts, shares = run.influence["clients"], run.influence["shares"]
+        count = min(run.config["clients"], _MAX_CLIENTS)
+        grid = np.full((count + 1, len(shares)), np.nan)
+        grid[cohorts.clip(max=count), np.arange(len(shares))[:, None]] = shares * shares.shape[1]
+        extent = 0.5, len(shares) + 0.5, count - 0.5, -0.5
+        image = axes.imshow(
+            grid[:count],
+            SHADES,
+            vmin=0,
+            vmax=2,
+            aspect="auto",
+            extent=extent,
+            interpolation="nearest",
+        )
+        axes.set(title=wrapped(attack_label(run.config["attack"]), 36), xlabel="round")
+        _mark_clients(axes, run, count)
+    figure.supylabel("client", fontsize=9)
+    figure.colorbar(image, ax=every, label="share, where 1 is equal", extend="max", aspect=30)
+    return figure
+
+
+def labels(run: Run) -> Figure:
+    figure, (axes,) = panels(1, 3.0)
+    counts, names = run.labels[:_MAX_CLIENTS], run.data["class_names"]
+    image = axes.imshow(counts, SHADES, vmin=0, aspect="auto", interpolation="nearest")
+    axes.set(xlabel="class", ylabel="client")
+    if len(names) <= 20:
+        slant = {"rotation": 40, "ha": "right"} if max(map(len, names)) > 3 else {}
+        axes.set_xticks(range(len(names)), [wrapped(name, 20) for name in names], **slant)
+    _mark_clients(axes, run, len(counts))
+    figure.colorbar(image, label="rows")
+    return figure
+
+
+def task_matrices(groups: Sequence[Sequence[Run]]) -> Figure:
+    figure, every = panels(len(groups), 2.6)
+    for axes, runs in zip(every, groups, strict=True):
+        matrix = np.mean([(run.continual or {})["matrix"] for run in runs], axis=0)
+        _annotated(
+            axes, matrix, [[f"{v:.2f}" if len(row) <= 8 else "" for v in row] for row in matrix]
+        )
+        ticks = range(len(matrix)), range(1, len(matrix) + 1)
+        axes.set_xticks(*ticks)
+        axes.set_yticks(*ticks)
+        title = wrapped(attack_label(runs[0].config["attack"]), 36)
+        axes.set(title=title, xlabel="tested on task", ylabel="after task")
+    return figure

@@ -1,0 +1,112 @@
+"""Tables as CSV, Markdown and LaTeX, and settings as TOML. Every name stays plain text."""
+
+import csv
+import io
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+import tomli_w
+
+from phalanx._core.config import Config
+from phalanx._studies.tables import Cell, Table
+
+_LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "'": r"\textquotesingle{}",
+    "±": r"$\pm$",
+    "\n": " ",
+}
+_ALWAYS = ("rule", "attack", "byzantine", "seed")
+
+
+def _inert(value: Any) -> Any:
+    """Spreadsheets run a cell that starts with one of these, unless an apostrophe comes first."""
+    formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" + value if formula else value
+
+
+def as_csv(cells: Sequence[Cell]) -> str:
+    """One row for each cell, with numbers as numbers."""
+    rows = [
+        {"rule": cell["rule"], "attack": cell["attack"], **cell["setting"]}
+        | {k: v for k, v in cell.items() if k not in ("setting", "runs", "seeds")}
+        | {"runs": len(cell["runs"])}
+        for cell in cells
+    ]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)))
+    writer.writeheader()
+    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def as_markdown(table: Table) -> str:
+    def plain(text: str) -> str:
+        text = re.sub(r"[\\`*_\[\]|$~]", r"\\\g<0>", text.replace("\n", " "))
+        return text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+    header, *rows = ([plain(text) for text in row] for row in table.rows())
+    lines = ["| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)]
+    parts = [plain(table.title), "\n".join(lines), *map(plain, table.footnotes)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def as_latex(table: Table) -> str:
+    def plain(text: str) -> str:
+        return "".join(_LATEX.get(char, char) for char in text)
+
+    header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in table.rows())
+    caption = "; ".join(filter(None, ["Test accuracy", table.title, *table.footnotes]))
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        r"\begin{table}\centering",
+        rf"\caption{{{plain(caption)}.}}",
+        rf"\begin{{tabular}}{{l{'r' * (len(table.attacks) + 1)}}}",
+        r"\toprule",
+        header,
+        r"\midrule",
+        *rows,
+        r"\bottomrule",
+        r"\end{tabular}",
+        r"\end{table}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def as_toml(configs: Sequence[dict[str, Any]], plugins: Sequence[str]) -> str:
+    """A file for `compare` that gives just these runs, in as few grids as merging finds."""
+    defaults = {key: field.default for key, field in Config.model_fields.items()}
+    keys = [k for k in configs[0] if k in _ALWAYS or any(c[k] != defaults.get(k) for c in configs)]
+    blocks = [{key: [config[key]] for key in keys} for config in configs]
+    for axis in sorted(keys, key=lambda key: {"seed": 0, "attack": 1, "rule": 2}.get(key, 3)):
+        merged: dict[str, dict[str, list[Any]]] = {}
+        for block in blocks:
+            rest = repr([block[key] for key in keys if key != axis] + [block[axis] == [None]])
+            own = merged.setdefault(rest, block)[axis]
+            own += [value for value in block[axis] if value not in own]
+        blocks = list(merged.values())
+
+    def written(block: dict[str, list[Any]], chosen: list[str]) -> dict[str, Any]:
+        given = {key: block[key] for key in chosen if block[key] != [None]}
+        return {key: values[0] if len(values) == 1 else values for key, values in given.items()}
+
+    shared = [key for key in keys if all(block[key] == blocks[0][key] for block in blocks)]
+    grids = [written(block, [key for key in keys if key not in shared]) for block in blocks]
+    flags = [word for plugin in plugins for word in ("--plugin", " ".join(plugin.split()))]
+    head = f"# {shlex.join(['phalanx', 'compare', 'reproduce.toml', *flags])}\n"
+    if any(str(c.get(key)).startswith("<") for c in configs for key in ("data", "model")):
+        head += "# Values in <> were Python objects: pass them to phalanx.compare with this file.\n"
+    parts = [head + tomli_w.dumps(written(blocks[0], shared))]
+    return "\n".join(
+        parts + [f"[[grid]]\n{tomli_w.dumps(grid)}" for grid in grids if len(grids) > 1]
+    )

@@ -1,0 +1,167 @@
+"""Putting the report together."""
+
+import base64
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib import colormaps, colors
+from matplotlib.figure import Figure
+
+from phalanx._core import atomic, plotting
+from phalanx._studies.report import figures, formats
+from phalanx._studies.results import Comparison, Run
+from phalanx._studies.tables import Table, attack_label, entry
+
+_DETAILED, _PANELS = 6, 9
+"""Figures of single runs are drawn for this many tables, and for this many attacks in each."""
+
+
+class _Gallery:
+    """Writes each figure as PDF, and gives it back for the page."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.files = folder, set[Path]()
+
+    def save(self, name: str, figure: Figure) -> Path:
+        count = sum(path.stem.rstrip("-0123456789") == name for path in self.files)
+        path = self.folder / (f"{name}-{count + 1}.pdf" if count else f"{name}.pdf")
+        self.files.add(path)
+        atomic.write(path, plotting.rendered(figure, "pdf"))
+        return path
+
+    def add(self, name: str, caption: str, figure: Figure) -> dict[str, Any]:
+        path = self.save(name, figure)
+        figure.set_layout_engine("none")  # It is laid out already.
+        image = base64.b64encode(plotting.rendered(figure, "svg")).decode()
+        return {
+            "caption": caption,
+            "image": image,
+            "file": path.name,
+            "inches": figure.get_figwidth(),
+        }
+
+    def sweep_up(self) -> None:
+        """An earlier report's figures would pass for this one's."""
+        names = ("heat-map", "curves", "backdoor", "influence", "labels", "tasks", "against-*")
+        for name in names:
+            for path in {*self.folder.glob(f"{name}.pdf"), *self.folder.glob(f"{name}-[0-9]*.pdf")}:
+                if path not in self.files:
+                    with contextlib.suppress(OSError):
+                        path.unlink()
+
+
+def _details(table: Table, groups: figures.Groups, gallery: _Gallery) -> Iterator[dict[str, Any]]:
+    def harm(attack: str) -> float:
+        own = [cell["accuracy"] for (_, name), cell in table.cells.items() if name == attack]
+        return -1.0 if attack == "none" else float(min(own, default=1.0))
+
+    attacks = sorted(table.attacks, key=harm)[:_PANELS]
+    keys = [(r, a) for a in table.attacks for r in table.rules if a in attacks and (r, a) in groups]
+    groups = {key: groups[key] for key in keys}
+    some = f" For the {_PANELS - 1} strongest attacks." if len(attacks) < len(table.attacks) else ""
+    for name, metric, caption in (
+        ("curves", "accuracy", "Learning curves. Bands span the seeds."),
+        ("backdoor", "backdoor_success", "Backdoor success."),
+    ):
+        if figure := figures.curves(groups, metric):
+            yield gallery.add(name, caption + some, figure)
+    for rule in table.rules:
+        own = [runs for (name, _), runs in groups.items() if name == rule]
+        if explained := [runs[0] for runs in own if runs[0].influence is not None]:
+            caption = f"Each client's influence on {rule}, by round, in the first seed."
+            caption += " Arrows mark the true attackers." + some
+            yield gallery.add("influence", caption, figures.influence(explained))
+        if own and own[0][0].continual:
+            yield gallery.add("tasks", f"The task matrix of {rule}.", figures.task_matrices(own))
+    first = next(iter(groups.values()))[0]
+    caption = "Each client's labels, in the first seed. Arrows mark the true attackers."
+    yield gallery.add("labels", caption, figures.labels(first))
+
+
+def _sweeps(comparison: Comparison, gallery: _Gallery) -> Iterator[dict[str, Any]]:
+    varied = comparison._varied()
+    axes = {"byzantine": "attackers", "f": "f", "partition": "heterogeneity"}
+    for setting in filter(varied.__contains__, axes):
+        slices: dict[str, list[Run]] = {}
+        for run in comparison.runs:
+            rest = ", ".join(f"{k} = {run.config[k]}" for k in varied if k != setting)
+            slices.setdefault(rest, []).append(run)
+        lines = [s for s in slices.items() if len({run.config[setting] for run in s[1]}) > 1]
+        for rest, runs in lines[:_DETAILED]:
+            caption = f"Accuracy against {axes[setting]}" + (f", with {rest}." if rest else ".")
+            yield gallery.add(f"against-{axes[setting]}", caption, figures.sweep(runs, setting))
+
+
+def _shade(accuracy: float) -> str:
+    background = colors.to_hex(colormaps[plotting.SHADES](float(accuracy)))
+    return f"background:{background};color:{'#fff' if accuracy < 0.5 else '#000'}"
+
+
+def _sections(comparison: Comparison, found: Sequence[Table], gallery: _Gallery) -> Iterator[Any]:
+    cells = list(zip(comparison.cells, comparison._groups(), strict=True))
+    for k, table in enumerate(found):
+        groups = {
+            (c["rule"], c["attack"]): runs for c, runs in cells if c["setting"] == table.setting
+        }
+        gallery.save("heat-map", figures.heat_map(table))  # The page has it as an HTML table.
+        yield {
+            "table": table,
+            "ranking": sorted(
+                filter(None, map(table.worst, table.rules)), key=lambda cell: -cell["accuracy"]
+            ),
+            "figures": list(_details(table, groups, gallery)) if groups and k < _DETAILED else [],
+        }
+
+
+def _unmarked(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        k: re.sub(r" #[0-9a-f]{6}$", "", v) if isinstance(v, str) else v for k, v in config.items()
+    }
+
+
+def write(folder: Path, comparison: Comparison, study: dict[str, Any]) -> Path:
+    found, gallery = comparison._tables(), _Gallery(folder / "figures")
+    planned = list(study.get("runs", {}).values()) or [
+        _unmarked(run.config) for run in comparison.runs
+    ]
+    toml = formats.as_toml(planned, study.get("plugins", []))
+    atomic.write(folder / "table.csv", formats.as_csv(comparison.cells))
+    atomic.write(folder / "table.md", "\n".join(map(formats.as_markdown, found)))
+    atomic.write(folder / "table.tex", "\n".join(map(formats.as_latex, found)))
+    atomic.write(folder / "reproduce.toml", toml)
+    with plotting.style():
+        sections = list(_sections(comparison, found, gallery))
+        sweeps = list(_sweeps(comparison, gallery))
+    gallery.sweep_up()
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    runs = comparison.runs
+    html = environment.get_template("report.html.j2").render(
+        comparison=comparison,
+        planned=len(planned),
+        shared={k: v for k, v in planned[0].items() if all(c.get(k) == v for c in planned)},
+        audit=study.get("audit"),
+        sections=sections,
+        sweeps=sweeps,
+        toml=toml,
+        notes=list(
+            dict.fromkeys(
+                [*runs[0].data["notes"], *(n for r in runs for n in r.notes if "diverged" not in n)]
+            )
+        ),
+        environments=list({repr(run.environment): run.environment for run in runs}.values()),
+        detailed=_DETAILED,
+        entry=entry,
+        attack_label=attack_label,
+        shade=_shade,
+    )
+    atomic.write(folder / "report.html", html)
+    return folder / "report.html"

@@ -1,0 +1,222 @@
+"""What runs and comparisons return."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
+
+from phalanx._core.console import jsonable
+from phalanx._studies.tables import Table, as_text, tables
+
+if TYPE_CHECKING:
+    import pandas
+
+_RESULTS = ("accuracy", "diverged", "backdoor_success", "seconds", "seconds_per_round")
+_FIGURES = (
+    "average_accuracy",
+    "forgetting",
+    "backward_transfer",
+    "precision",
+    "recall",
+    "false_positive_rate",
+)
+_DERIVED = ("f", "per_round", "eval_every", "server_lr", "local_steps", "byzantine")
+"""Settings whose defaults follow from others."""
+CAVEAT = "Finding nothing proves nothing: a stronger attack, or other data, may break this rule."
+_BULKY = ("influence", "labels", "model")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """The result of one experiment. Accuracies are in [0, 1]."""
+
+    accuracy: float
+    """Final, on the test set. Chance if the run diverged."""
+    diverged: bool
+    history: list[dict[str, Any]] = field(repr=False)
+    """One record for each evaluation, with `round`, the metrics, and that round's measurements."""
+    seconds_per_round: float
+    """The median, without evaluation."""
+    seconds: float
+    config: dict[str, Any] = field(repr=False)
+    data: dict[str, Any] = field(repr=False)
+    parameters: dict[str, int]
+    attackers: list[int]
+    notes: list[str]
+    fingerprint: str = field(default="", repr=False)
+    """The key under which the run is stored."""
+    origins: dict[str, str] = field(default_factory=dict, repr=False)
+    """Short hashes of the data and of users' own code, by setting."""
+    environment: dict[str, Any] = field(default_factory=dict, repr=False)
+    """The versions and the hardware that computed it."""
+    detection: dict[str, Any] | None = None
+    backdoor_success: float | None = None
+    continual: dict[str, Any] | None = None
+    influence: dict[str, Any] | None = field(default=None, repr=False)
+    """`clients` and their `shares` of the aggregate, as arrays of rounds × cohort."""
+    labels: Any = field(default=None, repr=False)
+    """How many rows of each class each client holds, as an array of clients × classes."""
+    model: Any = field(default=None, repr=False)
+    """The final `torch.nn.Module`. Only `run` keeps it."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        items = ((f.name, getattr(self, f.name)) for f in fields(self) if f.name not in _BULKY)
+        document: dict[str, Any] = jsonable({k: v for k, v in items if v is not None})
+        return document
+
+    def _under(self, config: dict[str, Any]) -> "Run":
+        """The same run may be asked for with another path to the same data."""
+        return replace(self, config=config)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """The result of `compare`. `str` gives the table."""
+
+    runs: list[Run] = field(repr=False)
+    computed: int
+    reused: int = 0
+    failed: list[dict[str, Any]] = field(default_factory=list)
+    """The `config` and `error` of each run that raised."""
+    unsaved: int = 0
+    """How many of `runs` could not be written to `out`."""
+    missing: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    """The settings of each run that was asked for, but failed or has not finished."""
+
+    def __post_init__(self) -> None:
+        """Where one name stands for several things, each gets its hash, or they would be averaged
+        as if they were seeds."""
+        seen = {(k, str(run.config[k]), v) for run in self.runs for k, v in run.origins.items()}
+        meanings = Counter((key, name) for key, name, _ in seen)
+
+        def marked(run: Run) -> Run:
+            names = {
+                k: f"{run.config[k]} #{v}"
+                for k, v in run.origins.items()
+                if meanings[k, str(run.config[k])] > 1
+            }
+            return run._under(run.config | names)
+
+        object.__setattr__(self, "runs", list(map(marked, self.runs)))
+
+    @property
+    def cells(self) -> list[dict[str, Any]]:
+        """One for each rule, attack and `setting` of the grid's other axes, over the seeds."""
+        varied = self._varied()
+        return [_cell(runs, varied) for runs in self._groups()]
+
+    def _groups(self) -> list[list[Run]]:
+        """Each cell's runs."""
+        varied = self._varied()
+        groups: dict[str, list[Run]] = {}
+        for run in self.runs:
+            key = repr([run.config.get(name) for name in ("rule", "attack", *varied)])
+            groups.setdefault(key, []).append(run)
+        return list(groups.values())
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        counts = {"computed": self.computed, "reused": self.reused, "failed": self.failed}
+        return {"cells": self.cells, **counts}
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """One row for each run, with a column for each result and each setting."""
+        import pandas
+
+        rows = []
+        for run in self.runs:
+            row = {key: run.config.get(key) for key in ("rule", "attack", "seed")}
+            row |= {key: getattr(run, key) for key in _RESULTS}
+            for figures in (run.continual, run.detection):
+                row |= {k: v for k, v in (figures or {}).items() if k in _FIGURES}
+            rows.append(row | run.config | {"fingerprint": run.fingerprint})
+        return pandas.DataFrame(rows)
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(as_text, self._tables()))
+
+    def _tables(self) -> list[Table]:
+        varied = self._varied()
+        gaps = [({k: c.get(k) for k in varied}, c["rule"], c["attack"]) for c in self.missing]
+        return tables(self.cells, gaps)
+
+    def _varied(self) -> list[str]:
+        """The settings that differ between runs, apart from those that only follow from others."""
+        configs = [*(run.config for run in self.runs), *self.missing]
+        names = dict.fromkeys(name for config in configs for name in config)
+        columns = {name: [repr(config.get(name)) for config in configs] for name in names}
+        varied = [
+            n for n in names if n not in ("rule", "attack", "seed") and len(set(columns[n])) > 1
+        ]
+
+        def settings(among: list[str]) -> int:
+            return len(set(zip(*(columns[name] for name in among), strict=True)))
+
+        for name in _DERIVED:
+            others = [other for other in varied if other != name]
+            if name in varied and settings(others) == settings(varied):
+                varied = others
+        return varied
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit:
+    """The result of `audit`. Finding nothing proves nothing: a stronger attack may exist."""
+
+    rule: str
+    clean_accuracy: float | None
+    """None if the rule fails even without an attack."""
+    worst_accuracy: float | None
+    worst_attack: str | None
+    """A spec that `run` takes, with the same settings, to give `worst_accuracy` again."""
+    kappa: float
+    """The greatest κ that the search reached."""
+    kappa_bound: float | None
+    """The proven κ at this n and f, if there is one."""
+    checks: dict[str, bool]
+    """Whether each check of the contract passed."""
+    faults: dict[str, str]
+    """What each check that failed found."""
+    worst_input: dict[str, Any] = field(repr=False)
+    """The `updates` that reach `kappa`, their `byzantine` rows, and the `f` and `seed` to use."""
+    worst_input_file: str | None
+    comparison: Comparison = field(repr=False)
+    """The runs."""
+    untried: list[str]
+    """The attacks that the budget left out."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "comparison"}
+        document: dict[str, Any] = jsonable(own | self.comparison.to_dict() | {"caveat": CAVEAT})
+        return document
+
+
+def _cell(runs: Sequence[Run], varied: Sequence[str]) -> dict[str, Any]:
+    config, accuracies = runs[0].config, [run.accuracy for run in runs]
+    cell = {
+        "rule": config["rule"],
+        "attack": config["attack"],
+        "setting": {name: config.get(name) for name in varied},
+        "accuracy": statistics.fmean(accuracies),
+        "interval": interval(accuracies),
+        "runs": accuracies,
+        "seeds": [run.config["seed"] for run in runs],
+        "diverged": sum(run.diverged for run in runs),
+    }
+    if successes := [run.backdoor_success for run in runs if run.backdoor_success is not None]:
+        cell["backdoor_success"] = statistics.fmean(successes)
+    for name in ("average_accuracy", "forgetting") if runs[0].continual else ():
+        cell[name] = statistics.fmean((run.continual or {})[name] for run in runs)
+    return cell
+
+
+def interval(values: Sequence[float]) -> float | None:
+    """Half the width of the 95% Student interval of the mean; None for one value."""
+    if len(values) < 2:
+        return None
+    from scipy.special import stdtrit
+
+    return float(stdtrit(len(values) - 1, 0.975) * statistics.stdev(values) / len(values) ** 0.5)

@@ -1,0 +1,89 @@
+"""`run`: one experiment."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import nn
+
+from phalanx._core import atomic
+from phalanx._core.atomic import PathLike
+from phalanx._core.console import jsonable, print_json, progress_bar
+from phalanx._learning.feed import Feed
+from phalanx._learning.setup import new_network
+from phalanx._protocols.plan import Plan
+from phalanx._studies import report
+from phalanx._studies.execution import execute
+from phalanx._studies.plans import make_plans
+from phalanx._studies.request import Request
+from phalanx._studies.results import Run
+from phalanx._studies.study import Study
+from phalanx.errors import PhalanxError, warn
+
+
+def run(file: PathLike | None = None, /, *, progress: bool | None = None, **settings: Any) -> Run:
+    """Train one model under one attack and one defence.
+
+    Args:
+        file: A TOML file of settings. Keyword arguments override it.
+        progress: Whether to show a progress bar; by default, only on a terminal.
+        settings: The flags of `phalanx run`. `data` may also be a torch `Dataset` or `(x, y)`
+            arrays, `model` a module or a function that makes one, and `rule` and `attack` objects.
+
+    >>> run(model="linear", rounds=30, byzantine=4, attack="noise", rule="median").accuracy > 0.5
+    True
+    """
+    request = Request.read(file, settings)
+    result = run_request(request, progress)
+    if request.json:
+        print_json(result.to_dict())
+    return result
+
+
+def run_request(request: Request, progress: bool | None = None) -> Run:
+    (plan,) = make_plans([request.one()])
+    if request.workers or request.scheduler:
+        raise PhalanxError("workers and scheduler spread many runs: use compare or audit.")
+    study = Study([plan], request)
+    (key,) = study.plans
+    weights = None if study.store is None else study.store.path("models", key, ".safetensors")
+    module = _stored_model(plan, weights) if weights and study.recall(key) else None
+    if module is None:
+        with progress_bar("Training", plan.rounds, progress) as advance:
+            outcome = execute(plan, advance, study.checkpoint(key), keep_model=True)
+        study.record(key, outcome)
+        module = outcome.model
+    if request.out is not None and weights is not None:
+        try:
+            _save_model(plan, module, weights, request.out)
+        except atomic.WriteError as error:
+            warn(str(error))
+        report.write_if_possible(request.out, study.result())
+    return replace(study.runs[key], model=module)
+
+
+def _stored_model(plan: Plan, path: Path) -> nn.Module | None:
+    module = new_network(plan).export()
+    try:
+        module.load_state_dict(safetensors.torch.load_file(path))
+    except (OSError, RuntimeError, safetensors.SafetensorError):
+        return None
+    return module
+
+
+def _save_model(plan: Plan, module: nn.Module, stored: Path, out: Path) -> None:
+    """Under the run's key, and under plain names for the latest run."""
+    tensors = {k: v.detach().cpu().contiguous().clone() for k, v in module.state_dict().items()}
+    weights = safetensors.torch.save(tensors, {"format": "pt"})
+    encoding = {"format": "phalanx-encoding", "version": 1, "classes": plan.data.classes}
+    encoding |= plan.data.encoding
+    if (scale := Feed(plan, module).scale) is not None:
+        encoding["normalize"] = {"mean": scale[0].flatten(), "std": scale[1].flatten()}
+    files = {"vocabulary": encoding.pop("vocabulary", None), "encoding": encoding}
+    for path in (stored, out / "model.safetensors"):
+        atomic.write(path, weights)
+    for name, content in files.items():
+        for path in (stored.with_suffix(f".{name}.json"), out / f"{name}.json") if content else ():
+            atomic.write(path, json.dumps(jsonable(content), ensure_ascii=False, indent=1))

@@ -1,0 +1,163 @@
+"""The folder of results. `docs/studies.md` describes its format."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from phalanx._core import atomic
+from phalanx._core.console import jsonable
+from phalanx._core.state import NewerFormatError
+from phalanx._studies.results import Comparison, Run
+from phalanx.errors import PhalanxError, warn
+
+if TYPE_CHECKING:
+    import pandas
+
+VERSION = 1
+
+
+class Store:
+    """Every file is written whole or not at all, and a run's file depends on its key alone. So
+    any number of processes may share a folder, and any of them may be killed."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+
+    def path(self, kind: str, key: str, suffix: str = ".json") -> Path:
+        return self.folder / kind / f"{key}{suffix}"
+
+    def _write(self, path: Path, kind: str, content: dict[str, Any]) -> None:
+        document = {"format": f"phalanx-{kind}", "version": VERSION, **jsonable(content)}
+        atomic.write(path, json.dumps(document) + "\n")
+
+    def _read(self, path: Path, kind: str) -> dict[str, Any] | None:
+        """None if the file is absent or damaged."""
+        try:
+            document = json.loads(path.read_bytes())
+            if document["format"] == f"phalanx-{kind}" and document["version"] <= VERSION:
+                return dict(document)
+            if document["format"] == f"phalanx-{kind}":
+                raise NewerFormatError(f"{path} comes from a later release. Upgrade Phalanx.")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise PhalanxError(f"Cannot read {path}: {error.strerror}.") from None
+        except (ValueError, KeyError, TypeError, RecursionError):
+            pass
+        warn(f"{path} is cut short or damaged, so it counts as missing.")
+        return None
+
+    def load(self, key: str) -> Run | None:
+        document = self._read(self.path("runs", key), "run")
+        if document is None:
+            return None
+        try:
+            values = {f.name: document[f.name] for f in fields(Run) if f.name in document}
+            values["labels"] = np.array(values["labels"], np.int64)
+            if found := values.get("influence"):
+                values["influence"] = {
+                    "clients": np.array(found["clients"], np.int32),
+                    "shares": np.array(found["shares"], np.float32),
+                }
+            return Run(**values)
+        except (KeyError, TypeError, ValueError):
+            warn(f"{self.path('runs', key)} is damaged, so it counts as missing.")
+            return None
+
+    def save(self, run: Run) -> None:
+        content = run.to_dict() | {"labels": run.labels}
+        if run.influence is not None:
+            shares = run.influence["shares"].astype(np.float64).round(6)
+            content["influence"] = {"clients": run.influence["clients"], "shares": shares}
+        self._write(self.path("runs", run.fingerprint), "run", content)
+        for stale in (self.path("failed", run.fingerprint), self.checkpoint(run.fingerprint)):
+            with contextlib.suppress(OSError):
+                stale.unlink()
+
+    def keys(self) -> set[str]:
+        """Those of the runs that are finished or begun."""
+        found = (*self.folder.glob("runs/[!.]*"), *self.folder.glob("checkpoints/[!.]*"))
+        return {path.stem for path in found}
+
+    def move(self, old: str, key: str, origins: dict[str, str]) -> Run | None:
+        """Give a run's files another key, if the folder can be written. Returns the run, if it
+        is finished. Its old file goes last, so that a kill loses nothing."""
+        run = self.load(old)
+        run = run and replace(run, fingerprint=key, origins=origins)
+        with contextlib.suppress(OSError, atomic.WriteError):
+            for path in (*self.folder.glob(f"models/{old}.*"), self.checkpoint(old)):
+                if path.exists():
+                    path.rename(path.with_name(key + path.name.removeprefix(old)))
+            if run is not None:
+                self.save(run)
+                self.path("runs", old).unlink()
+        return run
+
+    def save_failure(self, key: str, failure: dict[str, Any]) -> None:
+        self._write(self.path("failed", key), "failure", failure)
+
+    def checkpoint(self, key: str) -> Path:
+        return self.path("checkpoints", key, ".safetensors")
+
+    def begin(self, planned: dict[str, dict[str, Any]], plugins: Sequence[str]) -> None:
+        """Note which runs were last asked for, so that a partial study can be reported."""
+        if self.study().get("runs", {}).keys() - planned.keys():
+            logging.getLogger("phalanx").info(
+                f"The report in {self.folder} will describe this study alone. Earlier runs are "
+                f"kept: phalanx report {self.folder} --all"
+            )
+        self._write(self.folder / "study.json", "study", {"runs": planned, "plugins": plugins})
+
+    def add_audit(self, findings: dict[str, Any]) -> None:
+        study = self._read(self.folder / "study.json", "study") or {}
+        self._write(self.folder / "study.json", "study", study | {"audit": findings})
+
+    def study(self) -> dict[str, Any]:
+        return self._read(self.folder / "study.json", "study") or {}
+
+    def comparison(self, planned: dict[str, dict[str, Any]] | None = None) -> Comparison:
+        """The planned runs that are finished, or else all in the folder."""
+        if planned is None and not (self.folder / "runs").is_dir() and not self.study():
+            raise PhalanxError(f"{self.folder} holds no results: give the folder that --out named.")
+        keys = planned or sorted(path.stem for path in self.folder.glob("runs/[!.]*.json"))
+        found = {key: self.load(key) for key in keys}
+        runs = [run._under(planned[key]) if planned else run for key, run in found.items() if run]
+        absent = [key for key, run in found.items() if run is None]
+        failed = [self._read(self.path("failed", key), "failure") for key in absent]
+        return Comparison(
+            runs=runs,
+            computed=0,
+            reused=len(runs),
+            failed=list(filter(None, failed)),
+            missing=[planned[key] for key in absent] if planned else [],
+        )
+
+    @contextlib.contextmanager
+    def claim(self, key: str, wait: bool) -> Iterator[bool]:
+        """Whether this process may compute the run. Claims only save work: they end with their
+        process, and where the disk takes no locks, everyone may compute."""
+        import filelock
+
+        lock, granted = filelock.FileLock(self.path("locks", key, ".lock")), True
+        try:
+            lock.acquire(timeout=-1 if wait else 0)
+        except filelock.Timeout:
+            granted = False
+        except (OSError, NotImplementedError):
+            pass
+        try:
+            yield granted
+        finally:
+            lock.release(force=True)
+
+
+def load_results(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
+    """Every finished run in a folder that `out` named, as `Comparison.to_pandas` gives them."""
+    return Store(folder).comparison().to_pandas()

@@ -1,0 +1,157 @@
+"""Carrying out many plans: only those that are missing, each stored as soon as it is done."""
+
+import contextlib
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from phalanx._core import plugins
+from phalanx._core.atomic import WriteError
+from phalanx._core.console import progress_bar
+from phalanx._core.state import NewerFormatError
+from phalanx._protocols.plan import Plan
+from phalanx._studies.execution import execute
+from phalanx._studies.keys import Keys
+from phalanx._studies.request import Request
+from phalanx._studies.results import Comparison, Run
+from phalanx._studies.store import Store
+from phalanx.errors import warn
+
+Failure = dict[str, Any]
+_PACKAGE = str(Path(__file__).parents[1])
+
+
+def attempt(plan: Plan, advance: Callable[[int], None], checkpoint: Path | None) -> Run | Failure:
+    try:
+        return execute(plan, advance, checkpoint)
+    except NewerFormatError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            f for f in frames if not f.filename.startswith((_PACKAGE, sys.prefix, sys.base_prefix))
+        ]
+        return {
+            "error": f"{type(error).__name__}: {error}",
+            "where": f"{own[-1].filename}, line {own[-1].lineno}" if own else None,
+            "traceback": traceback.format_exc(),
+        }
+
+
+class Study:
+    def __init__(self, plans: Sequence[Plan], request: Request) -> None:
+        self.request, self.store = request, None if request.out is None else Store(request.out)
+        self.keys = Keys()
+        self.plans = {self.keys.key(plan): plan for plan in plans}
+        self.planned = {key: plan.settings() for key, plan in self.plans.items()}
+        self.runs: dict[str, Run] = {}
+        self.failed: list[Failure] = []
+        self.unsaved: list[Run] = []
+        self.computed = 0
+        if self.store is not None:
+            for name, doubt in self.keys.doubts.items():
+                warn(f"The {name}'s code cannot be known ({doubt}), so no stored run is reused.")
+            self._migrate(self.store)
+            try:
+                self.store.begin(self.planned, [path.name for path in request.plugins])
+            except WriteError:
+                if not all(map(self.recall, self.plans)):
+                    raise
+
+    def _migrate(self, store: Store) -> None:
+        """Give what the first release stored for these plans today's keys."""
+        stored = store.keys()
+        for key, plan in self.plans.items() if stored - self.plans.keys() else ():
+            earlier = () if key in stored else self.keys.earlier(plan)
+            old = next(filter(stored.__contains__, earlier), None)
+            if old is not None and (run := store.move(old, key, self.keys.origins(plan))):
+                self.runs[key] = run._under(self.planned[key])
+
+    def recall(self, key: str) -> bool:
+        if self.store is not None and key not in self.runs and (run := self.store.load(key)):
+            self.runs[key] = run._under(self.planned[key])
+        return key in self.runs
+
+    def checkpoint(self, key: str) -> Path | None:
+        return None if self.store is None else self.store.checkpoint(key)
+
+    def record(self, key: str, outcome: Run | Failure) -> None:
+        """A run that the disk refuses stays in memory, and is offered again after the next."""
+        config = self.planned[key]
+        if isinstance(outcome, Run):
+            self.runs[key] = replace(
+                outcome,
+                fingerprint=key,
+                config=config,
+                origins=self.keys.origins(self.plans[key]),
+            )
+            self.computed += 1
+        else:
+            self.failed.append({"config": config, **outcome})
+            logging.getLogger("phalanx").warning(
+                f"{config['rule']} against {config['attack']}, seed {config['seed']}, failed: "
+                f"{outcome['error']}" + (f" ({outcome['where']})" if outcome.get("where") else "")
+            )
+        if self.store is None:
+            return
+        if isinstance(outcome, Run):
+            self.unsaved.append(self.runs[key])
+        try:
+            while self.unsaved:
+                self.store.save(self.unsaved[0])
+                self.unsaved.pop(0)
+            if not isinstance(outcome, Run):
+                self.store.save_failure(key, self.failed[-1])
+        except WriteError as error:
+            if len(self.unsaved) <= 1:
+                warn(f"{error} Finished runs are kept in memory: make room, and they are saved.")
+
+    def carry_out(self, progress: bool | None) -> Comparison:
+        missing = {key: plan for key, plan in self.plans.items() if not self.recall(key)}
+        rounds = sum(plan.rounds for plan in missing.values())
+        with progress_bar(f"{len(missing)} runs", rounds, progress) as advance:
+            if missing and (self.request.workers or self.request.scheduler):
+                self._on_cluster(missing, advance)
+            else:
+                self._here(missing, advance)
+        return self.result()
+
+    def result(self) -> Comparison:
+        return Comparison(
+            runs=[self.runs[key] for key in self.plans if key in self.runs],
+            computed=self.computed,
+            reused=len(self.runs) - self.computed,
+            failed=self.failed,
+            missing=[config for key, config in self.planned.items() if key not in self.runs],
+            unsaved=len(self.unsaved),
+        )
+
+    def _here(self, missing: dict[str, Plan], advance: Callable[[int], None]) -> None:
+        """Runs that another process is busy with are put off, and then waited for."""
+        for wait in (False, True):
+            for key, plan in list(missing.items()):
+                claim = self.store.claim(key, wait) if self.store else contextlib.nullcontext(True)
+                with claim as granted:
+                    if not granted:
+                        continue
+                    if self.recall(key):
+                        advance(plan.rounds)
+                    else:
+                        self.record(key, attempt(plan, advance, self.checkpoint(key)))
+                    del missing[key]
+
+    def _on_cluster(self, missing: dict[str, Plan], advance: Callable[[int], None]) -> None:
+        from phalanx._studies import cluster
+
+        request = self.request
+        with cluster.connected(request.workers, request.scheduler) as client:
+            local = request.scheduler is None
+            jobs = {k: (plan, self.checkpoint(k) if local else None) for k, plan in missing.items()}
+            with contextlib.closing(cluster.spread(client, attempt, jobs, plugins.SOURCES)) as done:
+                for key, outcome in done:
+                    self.record(key, outcome)
+                    advance(missing[key].rounds)

@@ -1,1 +1,0 @@
-"""The simulator: models, clients and the server, in PyTorch."""

@@ -1,0 +1,1 @@
+"""From what clients send, and from trace files, to one stack, and back."""

@@ -1,0 +1,203 @@
+"""A nested structure as one vector, and back."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from phalanx._core import arrays
+from phalanx._core.arrays import FLOAT32, FLOAT64, Array, DType
+from phalanx._updates import tree
+from phalanx._updates.tree import BadUpdateError, Deferred, Leaf, Node, Path, label
+from phalanx.errors import PhalanxError
+
+
+class Slot(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: DType
+    kind: str
+
+    @classmethod
+    def of(cls, path: Path, leaf: Leaf) -> "Slot":
+        return cls(path, tuple(leaf.array.shape), arrays.dtype_of(leaf.array), leaf.kind)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Layout:
+    """Where each leaf of a nested structure lies in one vector.
+
+    Make one with `Layout.of`. Leaves lie in the order of their names, so the order of keys does not
+    matter. Tied leaves, which share their memory, appear once. Integer and boolean leaves are
+    buffers and stay out of the vector, unless there is no other kind of leaf.
+
+    >>> layout = Layout.of({"w": np.ones((2, 2)), "b": np.zeros(1), "steps": np.array(7)})
+    >>> layout.flatten({"b": np.array([5.0]), "w": np.eye(2), "steps": np.array(8)})
+    array([5., 1., 0., 0., 1.])
+    >>> layout.unflatten(np.arange(5.0))["b"]
+    array([0.])
+    """
+
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        node: Node | None,
+        ties: Mapping[Path, Path],
+        template: Mapping[Path, Leaf],
+    ) -> None:
+        self._node, self._ties = node, ties
+        self._slots = {slot.path: slot for slot in slots}
+        own = [slot for slot in slots if slot.path not in ties]
+        own.sort(key=lambda slot: [tree.order(key) for key in slot.path])
+        self._integral = not any(arrays.is_float(slot.dtype) and slot.size for slot in own)
+        self._vector = [s for s in own if self._integral or arrays.is_float(s.dtype)]
+        self._buffers = [s for s in own if not (self._integral or arrays.is_float(s.dtype))]
+        self._defaults = {slot.path: flat(template[slot.path].array) for slot in self._buffers}
+        self._starts = [0, *itertools.accumulate(slot.size for slot in self._vector)]
+        self._dtype = FLOAT32
+        if self._integral or any(slot.dtype == FLOAT64 for slot in self._vector):
+            self._dtype = FLOAT64
+
+    @classmethod
+    def of(cls, tree: Any) -> "Layout":
+        """The layout of an array, a tensor, or any nesting of dicts, lists and tuples of them."""
+        leaves, node = tree.take_apart(tree)
+        layout = cls([Slot.of(*item) for item in leaves.items()], node, find_ties(leaves), leaves)
+        layout._defaults = {path: copied(value) for path, value in layout._defaults.items()}
+        return layout
+
+    @property
+    def size(self) -> int:
+        """The length of the vector."""
+        return self._starts[-1]
+
+    def flatten(self, tree: Any) -> Array:
+        """A new vector: a tensor if the layout's leaves are tensors, and an array otherwise."""
+        pieces = self._conform(tree.take_apart(tree)[0])
+        dtype = self._dtype
+        if self._integral and self._vector:
+            dtype = np.result_type(*(slot.dtype for slot in self._vector))
+        parts = [
+            arrays.place(arrays.cast(pieces[s.path], dtype), self._device) for s in self._vector
+        ]
+        if not parts:
+            return np.empty(0, dtype)
+        return arrays.namespace(parts[0]).concatenate(parts)
+
+    def unflatten(self, vector: Array) -> Any:
+        """A new structure. Its buffers are copies of those that the layout was made from."""
+        vector = vector.detach() if arrays.is_tensor(vector) else np.asarray(vector)
+        if tuple(vector.shape) != (self.size,):
+            raise PhalanxError(
+                f"This layout needs a vector of shape ({self.size},), not {tuple(vector.shape)}."
+            )
+        values = {path: copied(value) for path, value in self._defaults.items()}
+        for slot, lo in zip(self._vector, self._starts, strict=False):
+            values[slot.path] = copied(arrays.cast(vector[lo : lo + slot.size], slot.dtype))
+        return self._assemble(values)
+
+    def __repr__(self) -> str:
+        return f"Layout({len(self._slots)} leaves, size={self.size})"
+
+    @property
+    def _device(self) -> str | None:
+        """Where the leaves are, if they are tensors."""
+        kinds = (slot.kind for slot in self._vector)
+        return next((kind for kind in kinds if kind == "cpu" or ":" in kind), None)
+
+    def _assemble(self, values: Mapping[Path, Array]) -> Any:
+        slots = self._slots
+        leaves = {
+            path: tree.as_kind(value.reshape(slots[path].shape), slots[path].kind)
+            for path, value in values.items()
+        }
+        leaves.update({alias: leaves[path] for alias, path in self._ties.items()})
+        return tree.put_together(self._node, leaves)
+
+    def _conform(self, leaves: Mapping[Path, Leaf]) -> dict[Path, Array]:
+        """Every leaf flat, once it is known to fit this layout."""
+        if leaves.keys() != self._slots.keys():
+            raise BadUpdateError(self._difference(leaves))
+        pieces = {}
+        for path, slot in self._slots.items():
+            array = leaves[path].array
+            if array.shape != slot.shape:
+                shape = tuple(array.shape)
+                raise BadUpdateError(f"{label(path)} has shape {shape}, not {slot.shape}")
+            pieces[path] = flat(array)
+            if arrays.dtype_of(array) != slot.dtype:
+                pieces[path] = self._convert(pieces[path], slot)
+        for alias, path in self._ties.items():
+            if not same_values(leaves[alias].array, leaves[path].array):
+                raise BadUpdateError(f"{label(alias)} differs from {label(path)}, its tied twin")
+        return pieces
+
+    def _difference(self, leaves: Mapping[Path, Leaf]) -> str:
+        if () in self._slots:
+            return "the update is a nested structure, not one array"
+        if () in leaves:
+            return "the update is one array, not a nested structure"
+        missing = [path for path in self._slots if path not in leaves]
+        if missing:
+            return f"{label(missing[0])} is missing"
+        extra = min(label(path) for path in leaves if path not in self._slots)
+        return f"{extra} is not expected"
+
+    def _convert(self, values: Array, slot: Slot) -> Array:
+        """A leaf of another dtype is welcome as long as its values fit the expected one."""
+        if self._integral:
+            return values
+        if isinstance(values, Deferred) and arrays.is_float(slot.dtype):
+            return tree.Converted(values, slot.dtype)
+        values = values[:]
+        converted = arrays.cast(values, slot.dtype)
+        if arrays.is_float(slot.dtype):
+            fits = arrays.all_finite(converted) or not arrays.all_finite(values)
+        else:
+            fits = bool((arrays.cast(converted, FLOAT64) == arrays.cast(values, FLOAT64)).all())
+        if not fits:
+            raise BadUpdateError(f"{label(slot.path)} holds values that do not fit {slot.dtype}")
+        return converted
+
+
+def flat(array: Array) -> Array:
+    return array if isinstance(array, Deferred) else arrays.detached(array).reshape(-1)
+
+
+def copied(array: Array) -> Array:
+    return array.clone() if arrays.is_tensor(array) else np.array(array)
+
+
+def _identity(array: Array) -> object:
+    """Equal for two leaves that are the same memory."""
+    if arrays.is_tensor(array):
+        return array.data_ptr(), array.device, array.shape, array.stride(), array.dtype
+    if isinstance(array, Deferred):
+        return id(array)
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
+def find_ties(leaves: Mapping[Path, Leaf]) -> dict[Path, Path]:
+    """For each leaf that shares its memory with one of an earlier name, that name."""
+    if len(leaves) < 2:
+        return {}
+    groups: dict[object, list[Path]] = {}
+    for path, leaf in leaves.items():
+        if 0 not in leaf.array.shape:
+            groups.setdefault(_identity(leaf.array), []).append(path)
+    tied = [sorted(group, key=label) for group in groups.values() if len(group) > 1]
+    return {alias: group[0] for group in tied for alias in group[1:]}
+
+
+def same_values(a: Array, b: Array) -> bool:
+    if _identity(a) == _identity(b):
+        return True
+    a, b = flat(a)[:], flat(b)[:]
+    if arrays.device_of(a) != arrays.device_of(b):
+        a, b = arrays.to_host(a), arrays.to_host(b)
+    return bool(a.shape == b.shape and ((a == b) | ((a != a) & (b != b))).all())

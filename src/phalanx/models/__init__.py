@@ -1,0 +1,175 @@
+"""The built-in models, and the base class for giving your own a name."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from phalanx._core.component import Component
+from phalanx.errors import PhalanxError
+
+__all__ = ["CNN", "MLP", "Inputs", "LeNet", "Linear", "Model", "ResNet18", "TextCNN"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What a model must fit."""
+
+    kind: Literal["image", "table", "text"]
+    shape: tuple[int, ...]
+    """Of one row: (channels, height, width), (features,) or (length,)."""
+    classes: int
+    tokens: int = 0
+    """For text, how many token numbers there are. 0 is padding and 1 is unknown."""
+
+
+class Model(Component):
+    """A named recipe for a `torch.nn.Module` that maps a batch of rows to one logit a class."""
+
+    _family = "model"
+    _reads: ClassVar[tuple[str, ...]] = ("image", "table", "text")
+
+    def build(self, inputs: Inputs) -> nn.Module:
+        raise PhalanxError(f"The model {self.name} must define build.")
+
+
+class Linear(Model, name="linear"):
+    """Logistic regression."""
+
+    _reads = ("image", "table")
+
+    def build(self, inputs: Inputs) -> nn.Module:
+        return MLP(hidden=()).build(inputs)
+
+
+class MLP(Model, name="mlp"):
+    """Dense layers of the `hidden` sizes, each followed by ReLU."""
+
+    hidden: tuple[PositiveInt, ...] | PositiveInt = (100,)
+    _reads = ("image", "table")
+
+    def build(self, inputs: Inputs) -> nn.Module:
+        hidden = (self.hidden,) if isinstance(self.hidden, int) else self.hidden
+        return nn.Sequential(*_dense(math.prod(inputs.shape), hidden, inputs.classes))
+
+
+class CNN(Model, name="cnn"):
+    """Convolutions 3×3×30 and 3×3×50, each followed by ReLU and pooling by 2, then dense 200."""
+
+    _reads = ("image",)
+
+    def build(self, inputs: Inputs) -> nn.Module:
+        return _convolutional(inputs, 3, (30, 50), 200)
+
+
+class LeNet(Model, name="lenet"):
+    """Convolutions 5×5×20 and 5×5×50, each followed by ReLU and pooling by 2, then dense 500."""
+
+    _reads = ("image",)
+
+    def build(self, inputs: Inputs) -> nn.Module:
+        return _convolutional(inputs, 5, (20, 50), 500)
+
+
+class TextCNN(Model, name="textcnn"):
+    """An embedding, `filters` convolutions of each width in `kernels`, the maximum over time,
+    dropout, and a dense layer (Kim, 2014, with the sizes of Ma et al., 2022)."""
+
+    embedding: PositiveInt = 300
+    filters: PositiveInt = 256
+    kernels: tuple[PositiveInt, ...] = Field(default=(2, 3, 4), min_length=1)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    dense: PositiveInt = 100
+
+    _reads = ("text",)
+
+    def build(self, inputs: Inputs) -> nn.Module:
+        if max(self.kernels) > inputs.shape[0]:
+            raise PhalanxError(f"{self} needs a length of at least {max(self.kernels)}.")
+        return _TextNetwork(self, inputs)
+
+
+class _TextNetwork(nn.Module):
+    def __init__(self, sizes: TextCNN, inputs: Inputs) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(inputs.tokens, sizes.embedding, padding_idx=0)
+        self.convolutions = nn.ModuleList(
+            nn.Conv1d(sizes.embedding, sizes.filters, width) for width in sizes.kernels
+        )
+        self.dropout = nn.Dropout(sizes.dropout)
+        features = sizes.filters * len(sizes.kernels)
+        self.head = nn.Sequential(*_dense(features, (sizes.dense,), inputs.classes))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens).transpose(1, 2)
+        peaks = torch.cat([layer(x).max(dim=2).values for layer in self.convolutions], dim=1)
+        logits: Tensor = self.head(self.dropout(peaks.relu()))
+        return logits
+
+
+class ResNet18(Model, name="resnet18"):
+    """ResNet-18 in its CIFAR form, with weights from N(0, 2 / fan-in) (He et al., 2016). `norm` is
+    "group", with `groups` groups, or "batch", whose statistics suffer when clients differ."""
+
+    norm: Literal["group", "batch"] = "group"
+    groups: Literal[1, 2, 4, 8, 16, 32, 64] = 2
+
+    _reads = ("image",)
+
+    def _convolution(self, before: int, after: int, kernel: int, stride: int) -> nn.Module:
+        layer = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)
+        nn.init.kaiming_normal_(layer.weight)
+        norm = nn.BatchNorm2d(after) if self.norm == "batch" else nn.GroupNorm(self.groups, after)
+        return nn.Sequential(layer, norm)
+
+    def build(self, inputs: Inputs) -> nn.Module:
+        make, before = self._convolution, 64
+        layers = [make(inputs.shape[0], before, 3, 1), nn.ReLU()]
+        for after in (64, 64, 128, 128, 256, 256, 512, 512):
+            stride = after // before
+            path = nn.Sequential(
+                make(before, after, 3, stride), nn.ReLU(), make(after, after, 3, 1)
+            )
+            layers.append(
+                _Residual(path, make(before, after, 1, 2) if stride > 1 else nn.Identity())
+            )
+            before = after
+        head = nn.Linear(before, inputs.classes)
+        nn.init.kaiming_normal_(head.weight)
+        nn.init.zeros_(head.bias)
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+
+
+class _Residual(nn.Module):
+    def __init__(self, path: nn.Module, shortcut: nn.Module) -> None:
+        super().__init__()
+        self.path, self.shortcut = path, shortcut
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.relu(self.path(x) + self.shortcut(x))
+
+
+def _dense(size: int, hidden: tuple[int, ...], classes: int) -> list[nn.Module]:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for width in hidden:
+        layers += [nn.Linear(size, width), nn.ReLU()]
+        size = width
+    return [*layers, nn.Linear(size, classes)]
+
+
+def _convolutional(inputs: Inputs, kernel: int, filters: tuple[int, ...], dense: int) -> nn.Module:
+    channels, *sides = inputs.shape
+    if min(sides) < 4:
+        raise PhalanxError(
+            f"Images of {sides[0]} × {sides[1]} are too small to pool twice: use mlp."
+        )
+    padding = kernel // 2 if min(sides) < 3 * kernel + 1 else 0  # Or nothing would be left.
+    layers: list[nn.Module] = []
+    for count in filters:
+        # Pooling and ReLU commute, and this order leaves ReLU a quarter of the values.
+        layers += [nn.Conv2d(channels, count, kernel, padding=padding), nn.MaxPool2d(2), nn.ReLU()]
+        channels, sides = count, [(side + 2 * padding - kernel + 1) // 2 for side in sides]
+    return nn.Sequential(*layers, *_dense(channels * math.prod(sides), (dense,), inputs.classes))

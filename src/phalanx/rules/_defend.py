@@ -1,0 +1,113 @@
+"""One round of a defence on a stack of sound rows, and the state that it carries on."""
+
+import numbers
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from phalanx._compute.sources import Source
+from phalanx._core import seeds
+from phalanx._updates.intake import summarise
+from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError, TooFewUpdatesError
+from phalanx.rules._base import Round, State
+from phalanx.rules._chain import Chain, shares
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A defence's decisions. Its result, `row`, is computed when it is read."""
+
+    row: Stack
+    origin: Stack
+    state: State
+    measurements: dict[str, Any]
+    explain: bool
+
+    def influence(self, ids: Sequence[Hashable]) -> dict[Any, float]:
+        found = zip(self.origin.ids or (), shares(self.row, self.origin).tolist(), strict=True)
+        return dict.fromkeys(ids, 0.0) | dict(found)
+
+
+def defend(
+    defence: Chain,
+    stack: Stack,
+    f: int | None,
+    rejected: Mapping[Hashable, str],
+    *,
+    state: State | None,
+    seed: int,
+    weights: Mapping[Hashable, float] | None = None,
+    base: Source | None = None,
+    reference: Source | None = None,
+    positional: bool = False,
+    explain: bool = False,
+) -> Outcome:
+    """Run a chain on the sound rows of a round, from which `rejected` were removed."""
+    n, size = stack.shape
+    left = max((f or 0) - len(rejected), 0)
+    if (n, left) not in defence._fits and (unmet := defence._unmet(n, left)):
+        raise TooFewUpdatesError(
+            f"Too few updates are left: {len(rejected)} of {n + len(rejected)} were rejected "
+            f"({summarise(rejected)}), and {unmet[0].name} needs {unmet[0]._requirement()}.",
+            dict(rejected),
+        )
+    index, states = open_state(state, defence._names, size)
+    clients = n + len(rejected) if positional else 0
+    tracking = defence._tracking
+    if tracking and state is not None and int(state.get("clients", 0)) != clients:
+        raise PhalanxError(
+            f"{tracking[0]} needs stable client ids, but the updates no longer match the last "
+            "round's by position. Pass a mapping from client id to update in every round."
+        )
+    round = Round(
+        f=left,
+        index=index,
+        _seed=seeds.check_seed(seed),
+        _base=base,
+        _reference=reference,
+        _weights=weights if defence._takes_weights else None,
+        _explain=explain,
+    )
+    step = defence._run(stack, states, round)
+    measurements = {"budget_exceeded": f is not None and len(rejected) > f, **step.measurements}
+    if weights is not None:
+        measurements["weights_ignored"] = not defence._takes_weights
+    state = close_state(step.state or {}, defence._names, index, size) | {"clients": clients}
+    return Outcome(step.value, stack, state, measurements, explain)
+
+
+def close_state(states: State, names: Sequence[str], index: int, size: int) -> State:
+    return {"round": index + 1, "size": size, "stages": {k: states.get(k, {}) for k in names}}
+
+
+def open_state(state: State | None, names: Sequence[str], size: int) -> tuple[int, State]:
+    """The round's index and each stage's state, once it is known to belong to these stages."""
+    if state is None:
+        return 0, {}
+    if not isinstance(state, Mapping) or not {"round", "size", "stages"} <= state.keys():
+        raise PhalanxError("state must be the .state of the last round's result, or None.")
+    if set(state["stages"]) != set(names):
+        raise PhalanxError(
+            f"This state belongs to {'+'.join(state['stages'])}, not to {'+'.join(names)}. "
+            "Start without a state."
+        )
+    states = {name: own for name, own in state["stages"].items() if not _empty(own)}
+    if states and int(state["size"]) != size:
+        raise PhalanxError(
+            f"This state is for updates of {int(state['size']):,} numbers, not {size:,}. "
+            "Start without a state."
+        )
+    return int(state["round"]), states
+
+
+def _empty(state: object) -> bool:
+    return isinstance(state, Mapping) and not state
+
+
+def check_f(f: object) -> int | None:
+    if f is None:
+        return None
+    if isinstance(f, bool) or not isinstance(f, int | numbers.Integral) or int(f) < 0:
+        raise PhalanxError(f"f is a number of clients: a whole number from 0 up, not {f!r}.")
+    return int(f)
