@@ -66,7 +66,7 @@ class Backend(ABC):
     """Methods named `add_*` add one block's part to `out`, a float64 array on the host."""
 
     xp: Any
-    """The module, numpy or torch, whose functions take this back end's arrays."""
+    """The module whose functions take this back end's arrays, in NumPy's spelling."""
     device: str | None
     wide: DType
     """The widest float type that the device has."""

@@ -70,7 +70,7 @@ def dots(source: Source, vector: Source) -> Floats:
     return fold(source, (source.n,), add, in_place=True)
 
 
-def check_pairwise(n: int) -> None:
+def _check_pairwise(n: int) -> None:
     if n > MAX_PAIRWISE:
         raise PhalanxError(
             f"Comparing every pair of {n:,} updates passes the limit of {MAX_PAIRWISE:,}. Put "
@@ -89,7 +89,7 @@ def _mirror(matrix: Floats) -> Floats:
 
 def pairs(source: Source, start: int = 0) -> Floats:
     """Squared distances between rows. Those among the rows before `start` may be left out."""
-    check_pairwise(source.n)
+    _check_pairwise(source.n)
 
     def add(lo: int, hi: int, total: Floats) -> None:
         source.backend.add_pairs(source.block(lo, hi), start, total)
@@ -104,7 +104,7 @@ def median_window(n: int) -> Window:
 def gram(source: Source, scale: float = 1.0, centre: Source | None = None) -> Floats:
     """The Gram matrix of the rows and the origin (last) around a centre. By default that is the
     coordinate-wise median, which a minority of rows cannot move."""
-    check_pairwise(source.n)
+    _check_pairwise(source.n)
 
     def add(lo: int, hi: int, total: Floats) -> None:
         block = source.block(lo, hi)
@@ -183,3 +183,31 @@ def tally(
         total += arrays.to_host(count(source.read(lo, hi), lo, hi))
 
     return fold(source, shape, add)
+
+
+def resemblance(source: Source, row: Source) -> Floats:
+    """Shares of a row of unknown making: each coordinate credits the rows nearest to it."""
+
+    def credit(values: Array, lo: int, hi: int) -> Array:
+        gaps = abs(values - row.read(lo, hi))
+        nearest = arrays.cast(gaps == source.backend.xp.amin(gaps, 0), source.backend.wide)
+        return (nearest / nearest.sum(0).clip(min=1)).sum(1)
+
+    return tally(source, credit, (source.n,))
+
+
+def rowwise(source: Source, function: Callable[[Array], Array]) -> Array:
+    """`function` of each whole row, as one new array."""
+
+    def made(i: int) -> Array:
+        return source.backend.asarray(function(collect(source.take(np.array([i])))[0]))
+
+    first = made(0)
+    out = source.backend.empty((source.n, len(first)), source.backend.wide)
+    out[0] = first
+
+    def fill(i: int) -> None:
+        out[i] = made(i)
+
+    source.backend.map(fill, range(1, source.n))
+    return out

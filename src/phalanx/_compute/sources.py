@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from phalanx._compute import select
 from phalanx._compute.base import Backend, Block, Mixing, Window
 from phalanx._compute.networks import MAX_NETWORK
 from phalanx._core import arrays
@@ -36,6 +37,8 @@ class Source(ABC):
     """The most rows that computing one block involves."""
     lends = False
     """Whether a block is only a view, which costs nothing to make."""
+    given: Array = None
+    """The user's own array, if this is one."""
 
     @abstractmethod
     def block(self, lo: int, hi: int) -> Block: ...
@@ -85,6 +88,25 @@ class Dense(Source):
 
     def read(self, lo: int, hi: int) -> Array:
         return self.backend.asarray(self.array[:, lo:hi])
+
+
+class Given(Source):
+    """A user's own array. It may change between calls, so nothing that is read from it is kept."""
+
+    def __init__(self, array: Array) -> None:
+        self.given, (self.n, self.d) = array, array.shape
+        self.dtype, self.height = arrays.working_dtype(arrays.dtype_of(array)), self.n
+
+    @property
+    def backend(self) -> Backend:  # type: ignore[override]
+        return select(arrays.device_of(self.given))
+
+    @property
+    def lends(self) -> bool:  # type: ignore[override]
+        return Dense(self.given, self.backend).lends
+
+    def block(self, lo: int, hi: int) -> Block:
+        return self.backend.wrap(self.given[:, lo:hi])
 
 
 class Leaves(Source):
@@ -143,6 +165,18 @@ class Taken(Derived):
         return Taken(self.parent, self.rows[rows])
 
 
+class Columns(Derived):
+    def __init__(self, parent: Source, start: int, stop: int) -> None:
+        super().__init__(parent, parent.n)
+        self.start, self.d, self.lends = start, stop - start, parent.lends
+
+    def block(self, lo: int, hi: int) -> Block:
+        return self.parent.block(self.start + lo, self.start + hi)
+
+    def cuts(self, width: int) -> list[Span]:
+        return _cut(0, self.d, width)
+
+
 class Replaced(Derived):
     def __init__(self, parent: Source, rows: Indices, others: Source) -> None:
         super().__init__(parent, parent.n)
@@ -176,6 +210,16 @@ class Mixed(Computed):
 
     def take(self, rows: Indices) -> Source:
         return Mixed(self.parent, self.mixing.take(rows))
+
+
+def weighted_sum(source: Source, weights: Floats, divisor: float) -> Source:
+    """One row. Rows of weight 0 are not read."""
+    rows = weights.nonzero()[0]
+    rows = rows if len(rows) else np.zeros(1, np.int64)
+    if len(rows) < len(weights) and not source.lends:
+        source, weights, rows = source.take(rows), weights[rows], np.arange(len(rows))
+    divisors = np.array([float(divisor)])
+    return Mixed(source, Mixing(rows[None], weights[rows][None], divisors, len(weights)))
 
 
 class Shifted(Computed):

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
+from array_api_compat import array_namespace, is_torch_array
 from numpy.typing import NDArray
 
 Array: TypeAlias = Any
@@ -20,8 +21,7 @@ _FLOATS = {np.dtype(np.float16), BFLOAT16, FLOAT32, FLOAT64}
 
 
 def is_tensor(value: object) -> bool:
-    torch = None if type(value) is np.ndarray else sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return type(value) is not np.ndarray and is_torch_array(value)
 
 
 def device_of(value: object) -> str | None:
@@ -107,8 +107,8 @@ def cast(value: Array, dtype: DType) -> Array:
 
 
 def namespace(value: Array) -> Any:
-    """The module whose functions take `value`."""
-    return sys.modules["torch"] if is_tensor(value) else np
+    """The module whose functions take `value`, in NumPy's spelling."""
+    return array_namespace(value) if is_tensor(value) else np
 
 
 def all_finite(value: Array) -> bool:

@@ -1,7 +1,8 @@
 """Components: frozen classes whose fields are their only schema, registered by name."""
 
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeVar, get_args, get_origin
 
 import pydantic
@@ -151,6 +152,24 @@ class Component(Schema):
 
 def is_builtin(cls: type) -> bool:
     return cls.__module__.startswith("phalanx.")
+
+
+def unique_names(names: Sequence[str]) -> list[str]:
+    """clip, clip becomes clip, clip_2."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+    return unique
+
+
+def check_needs(name: str, needs: object, known: Collection[str]) -> None:
+    if isinstance(needs, str) or not isinstance(needs, Collection):
+        raise PhalanxError(f"{name}.needs must be a set, such as {{'model'}}, not {needs!r}.")
+    for need in needs:
+        if need not in known:
+            raise unknown("need", need, known, f" of {name}")
 
 
 def builtins() -> set[type]:

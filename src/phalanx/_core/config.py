@@ -90,6 +90,12 @@ class Config(Schema):
     rounds: int = _setting(200, "How many rounds to train, for each task.", ge=1)
 
     model: Any = _setting(None, "The model. Default: mlp, or textcnn for text.", "SPEC")
+    objective: Any = _setting(
+        "classification", "What is predicted and measured: classes, or regression's number.", "SPEC"
+    )
+    start_from: Any = _setting(
+        None, "The first weights: a .safetensors, .npz or torch file, or an --out folder.", "PATH"
+    )
     init: Any = _setting("default", "How the first weights are drawn, such as xavier.", "SPEC")
     local_steps: int | None = _setting(
         None, "Steps that a client takes in a round. Default: 1.", ge=1
@@ -98,9 +104,7 @@ class Config(Schema):
         None, "Passes over its data that a client makes in a round, in place of local steps.", ge=1
     )
     batch_size: int = _setting(32, "Rows in one step.", ge=1)
-    optimizer: Literal["sgd", "adam"] = _setting(
-        "sgd", "The clients' optimiser. Adam starts anew each round.", "sgd|adam"
-    )
+    optimizer: Any = _setting("sgd", "The clients' optimiser, such as adam.", "SPEC")
     lr: float = _setting(0.1, "The clients' learning rate.", gt=0)
     schedule: Any = _setting("constant", "How that rate changes over the rounds of a task.", "SPEC")
     momentum: float = _setting(
@@ -111,19 +115,19 @@ class Config(Schema):
         0.0, "FedProx's μ: adds μ × (local − global weights) to each gradient.", ge=0
     )
 
-    server_optimizer: Literal["sgd", "adam"] = _setting(
-        "sgd", "How the server applies the aggregate.", "sgd|adam"
-    )
+    server_optimizer: Any = _setting("sgd", "How the server applies the aggregate.", "SPEC")
     server_lr: float | None = _setting(
         None, "Multiplies the aggregate. Default: 1, or 0.01 with server Adam.", gt=0
     )
     server_momentum: float = _setting(0.0, "β in v ← βv + aggregate, with server SGD.", ge=0, lt=1)
     weighted: bool = _setting(False, "Weight the mean by each client's number of rows.")
     root_size: int = _setting(
-        100, "Rows held out for the server, where the rule needs a reference update.", ge=1
+        100,
+        "Rows held out for the server, where the rule needs root data or a reference update.",
+        ge=1,
     )
     restart: bool = _setting(
-        False, "Start the model anew once fldetector has flagged clients, as its paper does."
+        False, "Start the model anew once a stage such as fldetector has flagged clients."
     )
 
     seed: int = _setting(
@@ -144,10 +148,6 @@ class Config(Schema):
     def _consistent(self) -> Self:
         if self.local_steps is not None and self.local_epochs is not None:
             raise PhalanxError("Give local_steps or local_epochs, not both.")
-        if self.momentum and self.optimizer == "adam":
-            raise PhalanxError("momentum is for optimizer sgd: Adam has its own. Leave one out.")
-        if self.server_momentum and self.server_optimizer == "adam":
-            raise PhalanxError("server_momentum is for server_optimizer sgd. Leave one out.")
         if isinstance(self.per_round, float) and self.per_round > 1:
             raise PhalanxError(
                 f"per_round={self.per_round} is neither a whole count nor a fraction up to 1."

@@ -13,9 +13,9 @@ from phalanx._compute import passes
 from phalanx._compute.sources import Dense, Leaves, Shifted, Source, Span, overlaps
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT32, FLOAT64, Array, DType
-from phalanx._updates import tree
+from phalanx._updates import tree as trees
 from phalanx._updates.layout import Layout, Slot, copied, find_ties, same_values
-from phalanx._updates.stack import Stack
+from phalanx._updates.stack import Stack, as_matrix
 from phalanx._updates.tree import BadUpdateError, Leaf, Node, Path, label
 from phalanx.errors import PhalanxError, TooFewUpdatesError
 
@@ -54,7 +54,12 @@ class Intake:
             self.base = self.trusted(base, "base")
             source = Shifted(source, self.base, -1.0)
         self._in_order()
-        self.stack = Stack._over(source, [key for key in self.ids if key not in self.rejected])
+        self.columns = self.layout
+        """What names the columns. A stack that is given as the updates keeps its own layers."""
+        if isinstance(updates, Stack) and updates._layout is not None:
+            self.columns = updates._layout
+        kept = [key for key in self.ids if key not in self.rejected]
+        self.stack = Stack._over(source, kept, self.columns)
 
     def screen(self) -> None:
         """Reject the rows that are not finite. It costs one read, which also gives their norms."""
@@ -75,7 +80,7 @@ class Intake:
     def trusted(self, tree: Any, what: str) -> Source:
         """One row from the server's own model or update, where a fault is the caller's."""
         try:
-            pieces = self.layout._conform(tree.take_apart(tree)[0])
+            pieces = self.layout._conform(trees.take_apart(tree)[0])
         except BadUpdateError as error:
             raise PhalanxError(f"The {what} does not match the updates: {error}.") from None
         source = self._leaves([pieces])
@@ -88,7 +93,7 @@ class Intake:
         layout, spans = self.layout, row.spans()
         if self.matrix is not None and len(spans) == 1:
             values = self.result_pieces(row.read(*spans[0])[0], spans[0], saturate)[0][2]
-            return tree.as_kind(copied(values), layout._vector[0].kind)
+            return trees.as_kind(copied(values), layout._vector[0].kind)
         home = _compute.select(layout._device and arrays.holder(layout._device, layout._dtype))
         outputs = [home.empty((s.size,), self.result_dtype(s)) for s in layout._vector]
 
@@ -146,9 +151,9 @@ class Intake:
     def _read_matrix(self, updates: Any, base: Any, device: object) -> Source:
         matrix = updates
         if isinstance(updates, Stack):
-            matrix = updates.values() if updates._array is None else updates._array
+            matrix = as_matrix(updates)
         elif isinstance(updates, np.ndarray) and type(updates) is not np.ndarray:
-            matrix = tree.take_apart(updates)[0][()].array if updates.dtype != object else updates
+            matrix = trees.take_apart(updates)[0][()].array if updates.dtype != object else updates
         if len(matrix.shape) != 2 or not arrays.is_numeric(arrays.dtype_of(matrix)):
             raise PhalanxError(
                 f"An array of updates must be n × d real numbers, but this is {matrix.dtype} of "
@@ -169,13 +174,13 @@ class Intake:
             )
         given = updates if isinstance(updates, Mapping) else dict(enumerate(updates))
         _count(len(given))
-        self.ids = sorted(given, key=tree.order)
+        self.ids = sorted(given, key=trees.order)
         parts: dict[Hashable, Parts] = {}
         for key in self.ids:
             with self._blaming(key):
                 if isinstance(given[key], BadUpdateError):  # A reader has found its fault already.
                     raise given[key]
-                parts[key] = tree.take_apart(given[key])
+                parts[key] = trees.take_apart(given[key])
         if not parts:
             raise self._nothing_left()
         self.layout = _expected(list(parts.values()), base)
@@ -262,7 +267,7 @@ def _expected(clients: list[Parts], base: Any) -> Layout:
         voters = [parts for parts, own in zip(clients, outlines, strict=True) if own == common]
     else:
         try:
-            voters = [tree.take_apart(base)]
+            voters = [trees.take_apart(base)]
         except BadUpdateError as error:
             raise PhalanxError(f"The base is not usable: {error}.") from None
         common = outline(voters[0][0])

@@ -3,15 +3,16 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT32, FLOAT64, Array, DType
-from phalanx._updates import tree
+from phalanx._updates import tree as trees
 from phalanx._updates.tree import BadUpdateError, Deferred, Leaf, Node, Path, label
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, unknown
 
 
 class Slot(NamedTuple):
@@ -29,12 +30,19 @@ class Slot(NamedTuple):
         return math.prod(self.shape)
 
 
+class Layer(NamedTuple):
+    name: str
+    columns: slice
+    shape: tuple[int, ...]
+
+
 class Layout:
     """Where each leaf of a nested structure lies in one vector.
 
-    Make one with `Layout.of`. Leaves lie in the order of their names, so the order of keys does not
-    matter. Tied leaves, which share their memory, appear once. Integer and boolean leaves are
-    buffers and stay out of the vector, unless there is no other kind of leaf.
+    Make one with `Layout.of`. Leaves lie in the order of their names, so that the order of keys
+    does not matter, or else in the order given. Tied leaves, which share their memory, appear once.
+    Integer and boolean leaves are buffers and stay out of the vector, unless there is no other kind
+    of leaf.
 
     >>> layout = Layout.of({"w": np.ones((2, 2)), "b": np.zeros(1), "steps": np.array(7)})
     >>> layout.flatten({"b": np.array([5.0]), "w": np.eye(2), "steps": np.array(8)})
@@ -49,11 +57,15 @@ class Layout:
         node: Node | None,
         ties: Mapping[Path, Path],
         template: Mapping[Path, Leaf],
+        order: Literal["name", "given"] = "name",
     ) -> None:
         self._node, self._ties = node, ties
         self._slots = {slot.path: slot for slot in slots}
         own = [slot for slot in slots if slot.path not in ties]
-        own.sort(key=lambda slot: [tree.order(key) for key in slot.path])
+        if order == "name":
+            own.sort(key=lambda slot: [trees.order(key) for key in slot.path])
+        elif order != "given":
+            raise unknown("order", order, ("name", "given"))
         self._integral = not any(arrays.is_float(slot.dtype) and slot.size for slot in own)
         self._vector = [s for s in own if self._integral or arrays.is_float(s.dtype)]
         self._buffers = [s for s in own if not (self._integral or arrays.is_float(s.dtype))]
@@ -64,10 +76,11 @@ class Layout:
             self._dtype = FLOAT64
 
     @classmethod
-    def of(cls, tree: Any) -> "Layout":
+    def of(cls, tree: Any, order: Literal["name", "given"] = "name") -> "Layout":
         """The layout of an array, a tensor, or any nesting of dicts, lists and tuples of them."""
-        leaves, node = tree.take_apart(tree)
-        layout = cls([Slot.of(*item) for item in leaves.items()], node, find_ties(leaves), leaves)
+        leaves, node = trees.take_apart(tree)
+        slots = [Slot.of(*item) for item in leaves.items()]
+        layout = cls(slots, node, find_ties(leaves), leaves, order)
         layout._defaults = {path: copied(value) for path, value in layout._defaults.items()}
         return layout
 
@@ -78,7 +91,7 @@ class Layout:
 
     def flatten(self, tree: Any) -> Array:
         """A new vector: a tensor if the layout's leaves are tensors, and an array otherwise."""
-        pieces = self._conform(tree.take_apart(tree)[0])
+        pieces = self._conform(trees.take_apart(tree)[0])
         dtype = self._dtype
         if self._integral and self._vector:
             dtype = np.result_type(*(slot.dtype for slot in self._vector))
@@ -104,6 +117,24 @@ class Layout:
     def __repr__(self) -> str:
         return f"Layout({len(self._slots)} leaves, size={self.size})"
 
+    @cached_property
+    def _layers(self) -> list[Layer]:
+        """One for each leaf of the vector, named by its keys with dots between."""
+        names = [".".join(map(str, slot.path)) for slot in self._vector]
+        if len(set(names)) < len(names):
+            names = [repr(slot.path) for slot in self._vector]
+        spans = itertools.starmap(slice, itertools.pairwise(self._starts))
+        return list(map(Layer, names, spans, (slot.shape for slot in self._vector)))
+
+    def _views(self, vectors: Array) -> dict[str, Array]:
+        """Each leaf as a view of one vector, or of rows of them, for as far as they reach."""
+        *rows, size = vectors.shape
+        return {
+            name: vectors[..., columns].reshape((*rows, *shape))
+            for name, columns, shape in self._layers
+            if columns.stop <= size
+        }
+
     @property
     def _device(self) -> str | None:
         """Where the leaves are, if they are tensors."""
@@ -113,11 +144,11 @@ class Layout:
     def _assemble(self, values: Mapping[Path, Array]) -> Any:
         slots = self._slots
         leaves = {
-            path: tree.as_kind(value.reshape(slots[path].shape), slots[path].kind)
+            path: trees.as_kind(value.reshape(slots[path].shape), slots[path].kind)
             for path, value in values.items()
         }
         leaves.update({alias: leaves[path] for alias, path in self._ties.items()})
-        return tree.put_together(self._node, leaves)
+        return trees.put_together(self._node, leaves)
 
     def _conform(self, leaves: Mapping[Path, Leaf]) -> dict[Path, Array]:
         """Every leaf flat, once it is known to fit this layout."""
@@ -153,7 +184,7 @@ class Layout:
         if self._integral:
             return values
         if isinstance(values, Deferred) and arrays.is_float(slot.dtype):
-            return tree.Converted(values, slot.dtype)
+            return trees.Converted(values, slot.dtype)
         values = values[:]
         converted = arrays.cast(values, slot.dtype)
         if arrays.is_float(slot.dtype):

@@ -1,5 +1,6 @@
 """The stack: n rows of d numbers, with the primitives that rules are written in."""
 
+import math
 import operator
 import os
 from collections.abc import (
@@ -16,17 +17,24 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from phalanx import _compute
-from phalanx._compute import passes
-from phalanx._compute.base import Backend, Mixing
-from phalanx._compute.sources import Dense, Mixed, Replaced, Source, WindowMean
+from phalanx._compute import geometric, passes, sources
+from phalanx._compute.base import Backend, Mixing, Window
+from phalanx._compute.sources import Dense, Source
+from phalanx._compute.spectral import top_direction
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT64, Array, Floats, Indices
+from phalanx._updates.layout import Layer, Layout, copied
 from phalanx._updates.traces.lazy import Fields, FileArray, Selected
 from phalanx.errors import PhalanxError
 
 Trace = Callable[[Floats], Floats]
+OnBlock = Callable[[Array, int, int], Array]
+"""A function of columns lo to hi of every row, and of lo and hi. Threads may call it at once."""
 _HUGE, _SHRINK = 1e140, 2.0**-40
+
+
+def _same(shares: Floats) -> Floats:
+    return shares
 
 
 class Stack:
@@ -34,7 +42,8 @@ class Stack:
 
     `meta` describes the whole stack, and `fields` maps a name to an array with one entry a row.
     The array is neither copied nor changed. Results of size n or n × n are float64 NumPy arrays;
-    results of size d stay on the stack's device.
+    results of size d stay on the stack's device. A method that returns a stack copies nothing
+    unless it says so: the new rows are computed, a block of columns at a time, when they are read.
 
     >>> stack = Stack(np.array([[3.0, 4.0], [0.0, 1.0]]))
     >>> len(stack), stack.norms(), stack.mean()
@@ -45,8 +54,11 @@ class Stack:
     fields: MutableMapping[str, NDArray[Any]]
     ids: Sequence[Hashable] | None = None
     """The client behind each row, or None where rows no longer stand for single clients."""
-    _array: Array = None
-    _lazy: Source | None = None
+    _source: Source
+    _layout: Layout | None = None
+    _recoded = False
+    """Whether a stage has made other columns of the model's."""
+    _explain = False
     _parent: "tuple[Stack, Trace] | None" = None
     """The stack that this one was made from, and how shares of these rows become shares of its."""
     _known: dict[str, Any] | None = None
@@ -60,7 +72,7 @@ class Stack:
         *,
         fields: Mapping[str, ArrayLike] | None = None,
     ) -> None:
-        self._array = as_matrix(array)
+        self._source = sources.Given(as_matrix(array))
         self.meta = dict(meta or {})
         self.fields = {name: np.asarray(values) for name, values in (fields or {}).items()}
         self.ids = range(len(self))
@@ -100,9 +112,7 @@ class Stack:
 
     @property
     def shape(self) -> tuple[int, int]:
-        if self._lazy is not None:
-            return self._lazy.n, self._lazy.d
-        return self._array.shape[0], self._array.shape[1]
+        return self._source.n, self._source.d
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -112,19 +122,22 @@ class Stack:
 
     def __getitem__(self, index: Any) -> Any:
         """A row for an integer, values for a pair, and a stack for a slice, a mask or a list."""
+        given = self._source.given
         if isinstance(index, tuple):
-            return (self.values() if self._array is None else self._array)[index]
+            return as_matrix(self)[index]
         if isinstance(index, int | np.integer):
             row = range(len(self))[operator.index(index)]
-            return self.take([row]).values()[0] if self._array is None else self._array[row]
+            if given is not None:
+                return given[row]
+            return (self if len(self) == 1 else self.take([row])).values()[0]
         rows = np.arange(len(self))[index if isinstance(index, slice) else arrays.to_host(index)]
-        if self._array is None:
+        if given is None:
             return self.take(rows)
-        if isinstance(self._array, FileArray):
-            stack = Stack(Selected(self._array, rows), self.meta)
+        if isinstance(given, FileArray):
+            stack = Stack(Selected(given, rows), self.meta)
             stack.fields = Fields({k: lambda k=k: self.fields[k][rows] for k in self.fields})
             return stack
-        part = self._array[index if isinstance(index, slice) and (index.step or 1) > 0 else rows]
+        part = given[index if isinstance(index, slice) and (index.step or 1) > 0 else rows]
         return Stack(part, self.meta, fields={k: v[rows] for k, v in self.fields.items()})
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -134,9 +147,23 @@ class Stack:
     def __repr__(self) -> str:
         return f"Stack({self.shape[0]} × {self.shape[1]}, fields={list(self.fields)})"
 
+    @property
+    def names(self) -> list[str]:
+        """Each row's client id as text, to key a state by; empty where there are no ids."""
+        return [repr(key.item() if isinstance(key, np.generic) else key) for key in self.ids or ()]
+
+    @property
+    def xp(self) -> Any:
+        """The module for this stack's vectors: NumPy, or torch in NumPy's spelling."""
+        return self._source.backend.xp
+
+    def asarray(self, value: Array) -> Array:
+        """Any array or tensor as this stack's vectors are: on its device, and in float64."""
+        return self._source.backend.asarray(value)
+
     def values(self) -> Array:
         """All rows, on the stack's device. Inside a rule or an attack, this is a float64 copy."""
-        return passes.collect(self._source) if self._array is None else self._array[:]
+        return as_matrix(self)[:]
 
     def norms(self) -> Floats:
         """Each row's Euclidean norm."""
@@ -145,35 +172,120 @@ class Stack:
             return np.asarray(np.sqrt(passes.squares(self._source, None, _SHRINK)) / _SHRINK)
         return np.asarray(np.sqrt(squares))
 
+    def inverse_norms(self) -> Floats:
+        """1 / norm; but 0 for a row so short that its square underflows, which counts as zero."""
+        norms = self.norms()
+        return np.divide(1.0, norms, out=np.zeros(len(norms)), where=norms > 1 / _HUGE)
+
     def distances(self, point: Array) -> Floats:
-        """Each row's Euclidean distance to a vector."""
+        """Each row's Euclidean distance to a vector, or to a stack of one row."""
         row, scale = self._row(point), self._scale()
         return np.asarray(np.sqrt(passes.squares(self._source, row, scale)) / scale)
 
     def dots(self, vector: Array) -> Floats:
-        """Each row's inner product with a vector."""
+        """Each row's inner product with a vector, or with a stack of one row."""
         return passes.dots(self._source, self._row(vector))
+
+    def row_ranges(self) -> tuple[Floats, Floats]:
+        """Each row's least and greatest value."""
+        return passes.row_ranges(self._source)
+
+    def tally(self, count: OnBlock, shape: tuple[int, ...] | None = None) -> Floats:
+        """The sum of `count(values, lo, hi)` over the blocks; by default one number a row."""
+        return passes.tally(self._source, count, shape or (len(self),))
 
     def squared_distances(self) -> Floats:
         """The n × n squared distances between rows, from direct float64 differences."""
         distances: Floats = self._once("pairs", self._pairs)
         return distances
 
+    def cosine_distances(self) -> Floats:
+        """1 - cosine, n × n, from differences of unit vectors, which keeps small angles exact. A
+        zero row is at 1 from every other."""
+        inverse = self.inverse_norms()
+        distances = self.scaled(inverse).squared_distances() / 2
+        distances[inverse == 0] = distances[:, inverse == 0] = 1.0
+        np.fill_diagonal(distances, 0.0)
+        return distances
+
+    def gram(self) -> Floats:
+        """The n × n inner products of the rows less their coordinate-wise median. A minority
+        cannot move that centre, so it cannot cost the others their precision."""
+        with np.errstate(over="ignore"):
+            return self._gram()[:-1, :-1] / self._scale() ** 2
+
+    def principal(self, weights: ArrayLike | None = None) -> tuple[float, Floats]:
+        """The rows' deviation along their direction of greatest variance, and each one's centred
+        place on it, up to one factor. Rows of weight 0 do not count, and their place is 0."""
+        weights = np.ones(len(self)) if weights is None else self._per_row(weights)
+        live, places = np.flatnonzero(weights), np.zeros(len(self))
+        gram = self._gram()[np.ix_(live, live)]
+        variance, places[live] = top_direction(gram, weights[live] / weights.sum())
+        return math.sqrt(max(variance, 0.0)) / self._scale(), places
+
+    def weiszfeld(self, nu: float, tolerance: float, steps: int) -> tuple[Floats, int]:
+        """The rows' weights in their geometric median, and the steps taken. Each step weighs a row
+        by 1 / max(`nu`, its distance), starting from the coordinate-wise median."""
+        return geometric.weiszfeld(self._source, self._scale(), nu, tolerance, steps)
+
     def mean(self, weights: ArrayLike | None = None) -> Array:
         """The mean row, weighted if weights are given."""
-        weights = np.ones(len(self)) if weights is None else np.asarray(weights, FLOAT64)
-        return self._combined(weights, weights.sum()).values()[0]
+        weights = np.ones(len(self)) if weights is None else self._per_row(weights)
+        return self.combined(weights, weights.sum()).values()[0]
 
     def median(self) -> Array:
         """The coordinate-wise median."""
-        return passes.collect(WindowMean(self._source, passes.median_window(len(self))))[0]
+        return passes.collect(sources.WindowMean(self._source, passes.median_window(len(self))))[0]
 
     def std(self) -> Array:
         """The coordinate-wise population deviation."""
-        return self._moments()[1]
+        return self.moments()[1]
+
+    def moments(self) -> tuple[Array, Array]:
+        """The coordinate-wise mean and population deviation, from one pass."""
+        mean, variance = self._once("moments", lambda: passes.moments(self._source))
+        return copied(mean), self.xp.sqrt(variance)
+
+    def principal_direction(self) -> Array:
+        """The unit vector of greatest variance, pointing to the row that lies furthest along it."""
+        along = self.principal()[1]
+        vector = self.combined(along / (along[abs(along).argmax()] or 1.0))[0]
+        return vector / (math.sqrt(float((vector * vector).sum())) or 1.0)
+
+    def column_ranges(self) -> tuple[Array, Array]:
+        """Each column's least and greatest value."""
+        return passes.column_ranges(self._source)
+
+    def layers(self) -> dict[str, "Stack"]:
+        """A stack for each leaf of the updates, by its name and in the order of the columns. Its
+        `meta` has the leaf's "shape" and its slice of "columns". A plain array is one layer.
+
+        >>> Stack(np.eye(2)).layers()[""].meta
+        {'shape': (2,), 'columns': slice(0, 2, None)}
+        """
+        if self._recoded:
+            raise PhalanxError("A stage before this one has changed the columns: none is a layer.")
+        whole, found = Layer("", slice(0, self.shape[1]), self.shape[1:]), {}
+        for name, columns, shape in [whole] if self._layout is None else self._layout._layers:
+            if columns.start < columns.stop:
+                found[name] = self.columns(columns)
+                found[name].meta = {"shape": shape, "columns": columns}
+        return found
+
+    def columns(self, positions: slice | ArrayLike) -> "Stack":
+        """A run of columns; or a copy of those at any positions, in rising order."""
+        every = range(self.shape[1])
+        if isinstance(positions, slice) and (run := every[positions]).step == 1 and run:
+            source: Source = sources.Columns(self._source, run.start, run.stop)
+        else:
+            chosen = np.unique(np.arange(len(every))[positions])  # type: ignore[index]
+            source = Dense(passes.columns(self._source, chosen), self._backend)
+        part = self._derive(source, self.ids)
+        part._layout, part._recoded = None, False
+        return part
 
     def take(self, rows: ArrayLike) -> "Stack":
-        """Some rows, by position or by mask, without copying them."""
+        """Some rows, by position or by mask."""
         chosen, n = np.arange(len(self), dtype=np.int64)[np.asarray(rows)], len(self)
         ids = None if self.ids is None else [self.ids[i] for i in chosen]
         taken = self._derive(
@@ -183,76 +295,124 @@ class Stack:
             taken._known = {"squares": self._known["squares"][chosen]}
         return taken
 
+    def replaced(self, rows: ArrayLike, vectors: Array) -> "Stack":
+        """Other vectors, or one for all, in some rows, rounded to the precision of the rest."""
+        chosen = np.arange(len(self), dtype=np.int64)[np.asarray(rows)]
+        vectors = self._backend.asarray(vectors, self._source.dtype)
+        shape = len(chosen), self.shape[1]
+        if tuple(vectors.shape) not in (shape, shape[1:]):
+            raise PhalanxError(
+                f"Expected one vector of {shape[1]} numbers, or one for each of {shape[0]} rows, "
+                f"not shape {tuple(vectors.shape)}."
+            )
+        others = Dense(self.xp.broadcast_to(vectors, shape), self._backend)
+        stack = self._derive(sources.Replaced(self._source, chosen, others), self.ids)
+        stack._changed = self, chosen
+        if self._known and "squares" in self._known:
+            stack._known = {"squares": self._known["squares"].copy()}
+            stack._known["squares"][chosen] = passes.squares(others)
+        return stack
+
+    def with_rows(self, vectors: Sequence[Array]) -> "Stack":
+        """The same clients with other vectors, one each, such as their running sums."""
+        rows = [[self._row(vector).read(0, self.shape[1])[0]] for vector in vectors]
+        if len(rows) != len(self):
+            raise PhalanxError(f"Expected a vector for each of {len(self)} rows, not {len(rows)}.")
+        return self._derive(sources.Leaves(rows, self._backend.wide, self._backend), self.ids)
+
     def scaled(self, factors: ArrayLike) -> "Stack":
-        """Each row times its factor, computed when it is read."""
+        """Each row times its factor."""
         n = len(self)
         weights = self._per_row(factors)[:, None].copy()
         return self._mixed(Mixing(np.arange(n)[:, None].copy(), weights, np.ones(n), n), self.ids)
+
+    def shifted(self, vector: Array) -> "Stack":
+        """Each row plus a vector, or plus a stack of one row."""
+        return self._derive(sources.Shifted(self._source, self._row(vector), 1.0), self.ids)
 
     def clipped(self, radius: float) -> "Stack":
         """Every row that is longer than `radius` shortened to it."""
         factors = clip_factors(self.norms(), radius)
         return self.scaled(factors) if (factors < 1).any() else self
 
-    def averaged(self, groups: Sequence[ArrayLike]) -> "Stack":
-        """One row for each group of row positions: their mean, computed when it is read."""
-        members = [np.sort(np.arange(len(self))[np.asarray(group)]) for group in groups]
-        sizes = np.array([len(group) for group in members], FLOAT64)
-        if not len(sizes) or not sizes.all():
-            raise PhalanxError("averaged needs at least one group, and a row in every group.")
-        used = np.arange(int(sizes.max())) < sizes[:, None]
-        rows = np.zeros(used.shape, np.int64)
-        rows[used] = np.concatenate(members)
-        return self._mixed(Mixing(rows, used.astype(FLOAT64), sizes, len(self)), None)
+    def averaged(self, groups: Sequence[ArrayLike] | NDArray[Any]) -> "Stack":
+        """One row for each group of row positions: their mean."""
+        every = np.arange(len(self))
+        if isinstance(groups, np.ndarray) and groups.size and groups.dtype.kind == "i":
+            rows = np.sort(every[groups].reshape(len(groups), -1))
+            used = np.ones(rows.shape, bool)
+        else:
+            members = [np.sort(every[np.asarray(group)]) for group in groups]
+            sizes = np.array(list(map(len, members)))
+            if not len(sizes) or not sizes.all():
+                raise PhalanxError("averaged needs at least one group, and a row in every group.")
+            used = np.arange(sizes.max()) < sizes[:, None]
+            rows = np.zeros(used.shape, np.int64)
+            rows[used] = np.concatenate(members)
+        weights = used.astype(FLOAT64)
+        return self._mixed(Mixing(rows, weights, weights.sum(axis=1), len(self)), None)
+
+    def mapped(self, function: OnBlock) -> "Stack":
+        """Each block of columns replaced by `function(values, lo, hi)`, of the same shape."""
+        return self._derive(sources.Mapped(self._source, len(self), function), self.ids)
+
+    def rowwise(self, function: Callable[[Array], Array]) -> "Stack":
+        """Each row replaced by `function(row)`. The new rows are held whole in memory."""
+        rows = Dense(passes.rowwise(self._source, function), self._backend)
+        return self._derive(rows, self.ids)
+
+    def combined(self, weights: ArrayLike, divisor: float = 1.0) -> "Stack":
+        """A stack of one row: the weighted sum, over `divisor`."""
+        own = self._per_row(weights)
+        row = sources.weighted_sum(self._source, own, divisor)
+        return self._derive(row, None, lambda shares: np.abs(own) * (shares[0] / divisor))
+
+    def ranked(self, low: int, high: int, nearest: int = 0) -> "Stack":
+        """A stack of one row: in each column, the mean of the values of ranks `low` to `high` - 1.
+        With `nearest`, the mean of that many values nearest to that one.
+
+        >>> Stack(np.array([[9.0], [1.0], [2.0], [4.0]])).ranked(1, 3)[0]
+        array([3.])
+        """
+        if not (0 <= low < high <= len(self) and 0 <= nearest <= len(self)):
+            raise PhalanxError(
+                f"{len(self)} rows have no ranks {low} to {high - 1} with {nearest} nearest."
+            )
+        window = Window(int(low), int(high), int(nearest))
+        row = sources.WindowMean(self._source, window, self._explain)
+        return self._derive(row, None, lambda _: row.kept())
+
+    def reduced(self, function: OnBlock) -> "Stack":
+        """A stack of one row, whose columns lo to hi are `function(values, lo, hi)`."""
+        row = sources.Mapped(self._source, 1, lambda *block: function(*block)[None])
+        return self._derive(row, None, lambda _: passes.resemblance(self._source, row))
 
     @classmethod
-    def _over(cls, source: Source, ids: Sequence[Hashable] | None = None) -> "Stack":
+    def _over(
+        cls, source: Source, ids: Sequence[Hashable] | None = None, layout: Layout | None = None
+    ) -> "Stack":
         """A stack over a source whose values stay as they are for as long as it is used."""
         stack = cls.__new__(cls)
-        stack._lazy, stack.ids, stack._known = source, ids, {}
+        stack._source, stack.ids, stack._known, stack._layout = source, ids, {}, layout
         stack.meta, stack.fields = {}, {}
         return stack
-
-    @property
-    def _source(self) -> Source:
-        if self._lazy is not None:
-            return self._lazy
-        return Dense(self._array, _compute.select(arrays.device_of(self._array)))
 
     @property
     def _backend(self) -> Backend:
         return self._source.backend
 
-    def _derive(self, source: Source, ids: Sequence[Hashable] | None, trace: Trace) -> "Stack":
-        stack = Stack._over(source, ids)
-        stack._parent = self, trace
+    def _derive(
+        self, source: Source, ids: Sequence[Hashable] | None, trace: Trace = _same
+    ) -> "Stack":
+        stack = Stack._over(source, ids, self._layout)
+        stack._parent, stack._explain = (self, trace), self._explain
+        stack._recoded = self._recoded or source.d != self._source.d
         if self._known is None:
             stack._known = None
         return stack
 
     def _mixed(self, mixing: Mixing, ids: Sequence[Hashable] | None) -> "Stack":
-        return self._derive(Mixed(self._source, mixing), ids, mixing.trace)
-
-    def _combined(self, weights: ArrayLike, divisor: float = 1.0) -> "Stack":
-        """One row: the weighted sum over `divisor`. Rows of weight 0 are not read."""
-        weights = self._per_row(weights)
-        rows = weights.nonzero()[0]
-        rows = rows if len(rows) else np.zeros(1, np.int64)
-        if len(rows) < len(weights) and not self._source.lends:
-            return self.take(rows)._combined(weights[rows], divisor)
-        mixing = Mixing(rows[None], weights[rows][None], np.array([float(divisor)]), len(weights))
-        return self._mixed(mixing, None)
-
-    def _replaced(self, rows: Indices, vectors: Array) -> "Stack":
-        """This stack with other vectors in some rows. What is known of the rest is reused."""
-        others = Stack._over(Dense(vectors, self._backend))
-        stack = Stack._over(Replaced(self._source, rows, others._source), self.ids)
-        stack._changed = self, rows
-        if self._known and "squares" in self._known:
-            squares = self._known["squares"].copy()
-            squares[rows] = others._squares()
-            stack._known = {"squares": squares}
-        return stack
+        return self._derive(sources.Mixed(self._source, mixing), ids, mixing.trace)
 
     def _once(self, key: str, compute: Callable[[], Any]) -> Any:
         if self._known is None:
@@ -277,10 +437,9 @@ class Stack:
         back = np.argsort(order)
         return matrix[back][:, back]
 
-    def _moments(self) -> tuple[Array, Array]:
-        """Each column's mean and population deviation. Callers must not change them."""
-        mean, variance = self._once("moments", lambda: passes.moments(self._source))
-        return mean, self._backend.xp.sqrt(variance)
+    def _gram(self) -> Floats:
+        gram: Floats = self._once("gram", lambda: passes.gram(self._source, self._scale()))
+        return gram
 
     def _scale(self) -> float:
         """A factor that keeps sums of squared distances finite."""
@@ -298,8 +457,8 @@ class Stack:
         return array
 
     def _row(self, vector: Array) -> Source:
-        if isinstance(vector, Source):
-            return vector
+        if isinstance(vector, Stack) and vector.shape == (1, self.shape[1]):
+            return vector._source
         vector = self._backend.asarray(vector)
         if tuple(vector.shape) != self.shape[1:]:
             raise PhalanxError(f"Expected a vector of {self.shape[1]}, not {tuple(vector.shape)}.")
@@ -308,7 +467,8 @@ class Stack:
 
 def as_matrix(array: Array) -> Array:
     if isinstance(array, Stack):
-        return array.values() if array._array is None else array._array
+        given = array._source.given
+        return passes.collect(array._source) if given is None else given
     if isinstance(array, str | os.PathLike):
         raise PhalanxError(f"To read a file, use Stack.open({os.fspath(array)!r}).")
     if isinstance(array, np.ma.MaskedArray) and np.any(array.mask):

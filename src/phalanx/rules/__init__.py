@@ -1,18 +1,39 @@
 """Defences and the stages that go before them, and the base classes for your own."""
 
-from phalanx.rules._base import Round, Rule, Selection, Stage, Step
+from phalanx._core.arrays import Array, Floats
+from phalanx._updates.stack import clip_factors
+from phalanx.rules._base import Rule, Stage, Unconditional
 from phalanx.rules._chain import Chain, chain
-from phalanx.rules._clipping import ARC, AdaptiveClip, AdaptiveZero, Clip
-from phalanx.rules._coding import Hadamard, Quantize
-from phalanx.rules._coordinate import MeaMed, Mean, Median, Phocas, Sum, TrimmedMean
-from phalanx.rules._cosine import FLAME, FLTrust, FoolsGold
+from phalanx.rules._round import Round
+from phalanx.rules._step import Selection, State, Step
+
+# isort: split
+# The methods import the names above from here, as a user's own would.
+from phalanx.rules._arc import ARC
+from phalanx.rules._bucketing import Bucketing
+from phalanx.rules._bulyan import Bulyan
+from phalanx.rules._caf import CAF
+from phalanx.rules._centered_clipping import CenteredClipping
+from phalanx.rules._cge import CGE
+from phalanx.rules._clip import Clip
+from phalanx.rules._dnc import DnC
+from phalanx.rules._flame import FLAME
 from phalanx.rules._fldetector import FLDetector
-from phalanx.rules._geometric import CenteredClipping, GeometricMedian
-from phalanx.rules._krum import Bulyan, Krum, MultiKrum
-from phalanx.rules._mixing import NNM, Bucketing
-from phalanx.rules._signs import RLR, SignGuard, SignVote
-from phalanx.rules._spectral import CAF, DnC
-from phalanx.rules._subsets import CGE, MDA, SMEA, MoNNA
+from phalanx.rules._fltrust import FLTrust
+from phalanx.rules._foolsgold import FoolsGold
+from phalanx.rules._geometric_median import GeometricMedian
+from phalanx.rules._hadamard import Hadamard
+from phalanx.rules._krum import Krum, MultiKrum, krum_scores
+from phalanx.rules._mean import Mean, Sum
+from phalanx.rules._monna import MoNNA
+from phalanx.rules._nnm import NNM
+from phalanx.rules._quantile_tracking import AdaptiveClip, AdaptiveZero
+from phalanx.rules._quantize import Quantize
+from phalanx.rules._ranks import MeaMed, Median, Phocas, TrimmedMean
+from phalanx.rules._rlr import RLR
+from phalanx.rules._sign_vote import SignVote
+from phalanx.rules._signguard import SignGuard
+from phalanx.rules._subsets import MDA, SMEA
 
 __all__ = [
     "ARC",
@@ -25,6 +46,7 @@ __all__ = [
     "SMEA",
     "AdaptiveClip",
     "AdaptiveZero",
+    "Array",
     "Bucketing",
     "Bulyan",
     "CenteredClipping",
@@ -33,6 +55,7 @@ __all__ = [
     "DnC",
     "FLDetector",
     "FLTrust",
+    "Floats",
     "FoolsGold",
     "GeometricMedian",
     "Hadamard",
@@ -50,8 +73,12 @@ __all__ = [
     "SignGuard",
     "SignVote",
     "Stage",
+    "State",
     "Step",
     "Sum",
     "TrimmedMean",
+    "Unconditional",
     "chain",
+    "clip_factors",
+    "krum_scores",
 ]

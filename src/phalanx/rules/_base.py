@@ -1,119 +1,38 @@
-"""What rules and stages are made of."""
+"""The base classes of rules and stages."""
 
-import math
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Set
 from typing import Any, ClassVar, Literal
 
-import numpy as np
-from numpy.typing import ArrayLike
-
-from phalanx._compute import passes
-from phalanx._compute.sources import Dense, Source
-from phalanx._core import seeds
-from phalanx._core.arrays import Array, Floats, Indices
-from phalanx._core.component import Component
+from phalanx._core.arrays import Array
+from phalanx._core.component import Component, is_builtin
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError
-
-MAX_CUBIC = 2_000
-State = dict[str, Any]
-"""Nested dicts, with string keys, of arrays and numbers."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Round:
-    """What a rule or stage knows of the round, besides the stack."""
-
-    f: int
-    """The budget, less the clients already rejected."""
-    index: int = 0
-    """How many rounds this state has seen."""
-    _seed: int = 0
-    _name: str = ""
-    _base: Source | None = None
-    _reference: Source | None = None
-    _weights: Mapping[Hashable, float] | None = None
-    _explain: bool = False
-    _size: int = 0
-
-    @property
-    def base(self) -> Array | None:
-        """The global model as a vector, if the caller gave it."""
-        return None if self._base is None else passes.collect(self._base)[0]
-
-    @property
-    def reference(self) -> Array | None:
-        """The server's own update as a vector, if the caller gave it."""
-        return None if self._reference is None else passes.collect(self._reference)[0]
-
-    def rng(self, *keys: object) -> np.random.Generator:
-        """A generator that depends on the seed, the round, this stage and `keys` alone."""
-        return np.random.Generator(np.random.PCG64(self._key(*keys)))
-
-    def _for(self, name: str, size: int) -> "Round":
-        """`dataclasses.replace`, which would cost a small call a tenth of its time."""
-        other = object.__new__(Round)
-        other.__dict__.update(self.__dict__, _name=name, _size=size)
-        return other
-
-    def _key(self, *keys: object) -> int:
-        return seeds.derive(self._seed, self._name, self.index, *keys)
-
-
-@dataclass(frozen=True)
-class Selection:
-    """A result that is a weighted sum of rows, over `divisor`.
-
-    For an average, use `Selection.mean`. It streams, and it explains itself: a client's share
-    follows from its weight.
-    """
-
-    weights: Floats
-    divisor: float = 1.0
-    measurements: Mapping[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def mean(cls, weights: ArrayLike, **measurements: Any) -> "Selection":
-        """The weighted mean, or the mean of the rows in a mask; zero if all weights are."""
-        values = np.asarray(weights, np.float64)
-        return cls(values, float(values.sum()) or 1.0, measurements)
-
-    @classmethod
-    def lowest(cls, scores: ArrayLike, keep: int) -> "Selection":
-        """The mean of the `keep` rows of lowest score. Ties go to the lowest id."""
-        values = np.asarray(scores, np.float64)
-        chosen = np.zeros(len(values))
-        chosen[lowest(values, keep)] = 1.0
-        return cls(chosen, float(np.count_nonzero(chosen)) or 1.0, {"scores": values})
-
-
-def lowest(scores: Floats, keep: int) -> Indices:
-    return scores.argsort(kind="stable")[..., :keep]
-
-
-@dataclass(frozen=True)
-class Step:
-    """What one rule or stage gives in one round."""
-
-    value: Any
-    """From a rule, a vector or a `Selection`; from a stage, a stack or an array of rows."""
-    state: State | None = None
-    measurements: Mapping[str, Any] = field(default_factory=dict)
+from phalanx.rules._results import as_row, as_stack
+from phalanx.rules._round import Round
+from phalanx.rules._step import Selection, State, Step
 
 
 class Link(Component):
     """What rules and stages have in common. Class attributes declare their needs."""
 
     _family = "rule"
+    needs: ClassVar[Set[str]] = frozenset()
+    """What the caller must give: any of "model", "root_data", "base" and "reference"."""
     needs_f: ClassVar[bool] = True
     """Whether the formula holds f, so that a call without it is an error."""
     needs_ids: ClassVar[bool] = False
     """Whether each row must be one client, with the same id in every round."""
+    needs_everyone: ClassVar[bool] = False
+    """Whether every client must take part in every round."""
     requirement: ClassVar[str] = "n > 2f"
     """`accepts`, in words."""
-    _streams: ClassVar[bool] = False
-    _remembers_vectors: ClassVar[bool] = False
+    max_rows: ClassVar[int | None] = None
+    """The most rows that it takes, for work that grows faster than their number."""
+    streams: ClassVar[bool] = False
+    """Whether it never holds whole rows. A rule that defines only `select` is taken to."""
+    remembers_vectors: ClassVar[bool] = False
+    """Whether its state holds vectors, which must mean the same in every round."""
 
     def accepts(self, n: int, f: int) -> bool:
         """Whether this can run on n rows with a budget of f."""
@@ -122,17 +41,44 @@ class Link(Component):
     @property
     def needs_reference(self) -> bool:
         """Whether the caller must give the server's own update."""
-        return False
+        return "reference" in self.needs
 
-    def _requirement(self) -> str:
-        return self.requirement
+    def check_size(self, n: int, f: int) -> None:
+        """Raise, before any work, if it would take too long."""
+        if self.max_rows is not None and n > self.max_rows:
+            raise PhalanxError(
+                f"The work of {self.name} grows with n² or faster, and n = {n:,} passes its limit "
+                f"of {self.max_rows:,}. Put bucketing first, or use a coordinate rule such as "
+                "median or trimmed_mean."
+            )
 
-    def _refuse_size(self, n: int, f: int) -> None:
-        """Raise if the work would take too long."""
-
-    def _memory(self, n: int, d: int) -> int:
+    def memory_needed(self, n: int, d: int) -> int:
         """About how many bytes this holds at once, besides a few blocks."""
-        return 0 if self._streams else 8 * (n + 1) * d
+        return 0 if self.streams or _entry(type(self)) == "select" else 8 * (n + 1) * d
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        raise NotImplementedError
+
+    def _lone_step(self, stack: Stack, f: int, missing: str) -> Step:
+        """`step` outside a chain. A subclass's own may be what is asking, so it is passed over."""
+        steps = [cls for cls in type(self).__mro__ if "step" in vars(cls)]
+        steps = [cls for cls in steps if cls not in (Link, Rule, Stage)]
+        if not steps:
+            raise PhalanxError(f"{self.name} must define {missing}.")
+        owner: Any = next(filter(is_builtin, steps), steps[0])
+        found: Step = owner.step(self, stack, None, Round(f=f)._for(self.name, stack.shape[1], ()))
+        return found
+
+
+@functools.lru_cache(maxsize=256)
+def _entry(cls: type) -> str:
+    """The method that a chain calls: the most general that the user wrote, so that an override
+    counts whichever method a built-in parent is written in."""
+    for bases in ([b for b in cls.__mro__ if not is_builtin(b)], cls.__mro__):
+        for name in ("step", "reduce" if issubclass(cls, Rule) else "transform", "select"):
+            if any(name in vars(b) for b in bases if b not in (Link, Rule, Stage)):
+                return name
+    return "step"
 
 
 class Rule(Link):
@@ -143,23 +89,32 @@ class Rule(Link):
     """
 
     promise: ClassVar[Literal["proven bound", "bounded shift", "heuristic", "none"]] = "heuristic"
-    _takes_weights: ClassVar[bool] = False
-    _saturates: ClassVar[bool] = True
+    takes_weights: ClassVar[bool] = False
+    """Whether it reads `round.weights`."""
+    saturates: ClassVar[bool] = True
+    """Whether a result too large for the updates' dtype is cut to fit, and is no error."""
+    scale_free: ClassVar[bool] = False
+    """Whether the result's size has nothing to do with the updates', as a sign's has not."""
+    names_selected: ClassVar[bool] = False
+    """Whether it measures `selected`: the id, or the list of ids, that the result is made from."""
 
     def select(self, stack: Stack, f: int) -> Selection:
-        raise PhalanxError(f"The rule {self.name} must define select, reduce or step.")
+        step = self._lone_step(stack, f, "select, reduce or step")
+        if not isinstance(step.value, Selection):
+            raise PhalanxError(f"{self.name}'s result is no weighted sum of rows: call reduce.")
+        return step.value
 
     def reduce(self, stack: Stack, f: int) -> Array:
-        selection: object = self.select(stack, f)
-        if not isinstance(selection, Selection):
-            raise PhalanxError(
-                f"{self.name}.select must return a Selection, such as Selection.mean(mask), not "
-                f"{type(selection).__name__}."
-            )
-        return selection
+        if type(self).select is Rule.select:
+            step = self._lone_step(stack, f, "select, reduce or step")
+        else:
+            step = self._selected(stack, f)
+        return as_row(self.name, stack, step, stack.shape[1]).values()[0]
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         """`state` is what the last round's step returned, or None. Leave it unchanged."""
+        if type(self).reduce is Rule.reduce:
+            return self._selected(stack, round.f)
         return Step(self.reduce(stack, round.f))
 
     def kappa(self, n: int, f: int) -> float | None:
@@ -167,18 +122,42 @@ class Rule(Link):
         ‖result - mean(H)‖² ≤ κ × the mean over H of ‖row - mean(H)‖²."""
         return None
 
+    def _selected(self, stack: Stack, f: int) -> Step:
+        selection: object = self.select(stack, f)
+        if not isinstance(selection, Selection):
+            raise PhalanxError(
+                f"{self.name}.select must return a Selection, such as Selection.mean(mask), not "
+                f"{type(selection).__name__}."
+            )
+        return Step(selection)
+
+    def _play(self, stack: Stack, state: State | None, round: Round) -> Step:
+        if _entry(type(self)) == "step":
+            return self.step(stack, state, round)
+        return Rule.step(self, stack, state, round)
+
 
 class Stage(Link):
     """A step before a rule: it turns a stack into another. Override `transform` or `step`."""
 
     keeps_clients: ClassVar[bool] = True
     """Whether each new row still stands for one client, so that ids and weights carry over."""
+    changes_basis: ClassVar[bool] = False
+    """Whether its columns are no longer the model's, and differ from round to round. The base and
+    the reference then pass through it too, and `finish_row` must undo the change."""
+    flags_clients: ClassVar[bool] = False
+    """Whether it measures `flagged`: the ids that it leaves out for good. `restart` then works."""
 
     def transform(self, stack: Stack, f: int) -> Stack | Array:
-        raise PhalanxError(f"The stage {self.name} must define transform or step.")
+        step = self._lone_step(stack, f, "transform or step")
+        return as_stack(self.name, self.keeps_clients, stack, step.value)
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         return Step(self.transform(stack, round.f))
+
+    def finish_row(self, row: Stack, state: State | None, round: Round) -> Step:
+        """As `finish`, and before it, on a stack of one row: so the result can still stream."""
+        return Step(row)
 
     def finish(self, result: Array, state: State | None, round: Round) -> Step:
         """Override to see or change the result on its way back. `state` is what `step` returned."""
@@ -188,71 +167,21 @@ class Stage(Link):
         """How many rows come out of n."""
         return n
 
-    def _finish(self, row: Stack, state: State | None, round: Round) -> Step:
-        """`finish` on a stack of one row, which is read only if `finish` is overridden."""
-        if type(self).finish is Stage.finish:
-            return Step(row)
-        step = self.finish(row.values()[0], state, round)
-        source = checked_vector(self, row, step.value, round._size)
-        return Step(row._derive(source, None, lambda s: s), step.state, step.measurements)
-
-    def _forward(self, round: Round) -> Round:
-        """The round as the next link sees it."""
-        return round
-
-    def _kappa(self, n: int, f: int, inner: float) -> float | None:
+    def kappa_before(self, n: int, f: int, inner: float) -> float | None:
+        """The proven κ of this stage before a chain whose κ is `inner`, if there is one."""
         return None
+
+    def _play(self, stack: Stack, state: State | None, round: Round) -> Step:
+        if _entry(type(self)) == "transform":
+            return Stage.step(self, stack, state, round)
+        return self.step(stack, state, round)
 
 
 class Unconditional(Link):
-    """For links that run on any n and f."""
+    """A further base for rules and stages that run on any n and f, and need no f."""
 
     needs_f = False
     requirement = "any n and f"
 
     def accepts(self, n: int, f: int) -> bool:
         return True
-
-
-def checked_vector(link: Link, stack: Stack, value: Any, size: int) -> Dense:
-    try:
-        vector = stack._backend.asarray(value)
-    except (TypeError, ValueError):
-        vector = np.empty(0)
-    if tuple(vector.shape) != (size,):
-        got = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
-        raise PhalanxError(f"{link.name} must return a vector of {size} numbers, not {got}.")
-    return Dense(vector[None], stack._backend)
-
-
-def reference_of(link: Link, round: Round, otherwise: str = "") -> Source:
-    if round._reference is None:
-        raise PhalanxError(
-            f"{link.name} needs the server's own trusted update: pass reference=... to aggregate, "
-            f"or --reference FILE to the command{otherwise}."
-        )
-    return round._reference
-
-
-def odds(n: int, f: int) -> float:
-    """f / (n - 2f), the ratio that the proven bounds are written in."""
-    return f / (n - 2 * f) if n > 2 * f else math.inf
-
-
-def check_cubic(name: str, n: int) -> None:
-    if n > MAX_CUBIC:
-        raise PhalanxError(
-            f"The work of {name} grows with n³ or faster, and n = {n:,} passes the limit of "
-            f"{MAX_CUBIC:,}. Put bucketing first, or use multi_krum or trimmed_mean."
-        )
-
-
-def middle(values: Floats) -> float:
-    """The median, without NumPy's overhead on a short array."""
-    ordered = np.sort(values)
-    return float(ordered[(len(values) - 1) // 2] / 2 + ordered[len(values) // 2] / 2)
-
-
-def client_keys(stack: Stack) -> list[str]:
-    """Each row's client id as a key of the state."""
-    return [repr(key.item() if isinstance(key, np.generic) else key) for key in stack.ids or ()]

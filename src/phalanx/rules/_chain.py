@@ -1,21 +1,17 @@
 """Chains: stages, then one rule."""
 
 import functools
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from phalanx._compute import passes
-from phalanx._compute.sources import Dense
-from phalanx._core import arrays
-from phalanx._core.arrays import Array, Floats
-from phalanx._core.component import is_builtin, resolve_all
+from phalanx._core.component import check_needs, is_builtin, resolve_all, unique_names
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError
-from phalanx.rules._base import Link, Round, Rule, Selection, Stage, State, Step, checked_vector
+from phalanx.rules._base import Link, Rule, Stage
+from phalanx.rules._results import as_row, as_stack
+from phalanx.rules._round import NEEDS, Round
+from phalanx.rules._step import Selection, State, Step
 
 
 @dataclass(frozen=True)
@@ -33,7 +29,7 @@ class Chain:
         sizes = self._sizes(n)
         bound = self.rule.kappa(sizes[-1], f)
         for stage, size in reversed(list(zip(self.stages, sizes, strict=False))):
-            bound = None if bound is None else stage._kappa(size, f, bound)
+            bound = None if bound is None else stage.kappa_before(size, f, bound)
         return bound
 
     @functools.cached_property
@@ -48,9 +44,26 @@ class Chain:
     def _needs_f(self) -> bool:
         return any(link.needs_f for link in self._links)
 
+    @functools.cached_property
+    def _needs(self) -> dict[str, str]:
+        """Each need, with the name of a link that has it."""
+        return {
+            need: link.name
+            for link in self._links
+            for need in (*sorted(link.needs), *["reference"] * link.needs_reference)
+        }
+
     @property
-    def _needs_reference(self) -> bool:
-        return any(link.needs_reference for link in self._links)
+    def _trusted(self) -> Hashable | None:
+        """The client that is honest by the rule's premise: its parameter `trusted`, if any."""
+        return getattr(self.rule, "trusted", None)
+
+    def _require(self, given: Collection[str]) -> None:
+        for need, name in self._needs.items():
+            if need not in given:
+                named = need == "reference" and hasattr(self.rule, "trusted")
+                other = f", or name a client, as in {self.rule.name}(trusted=0)" if named else ""
+                raise PhalanxError(f"{name} needs {NEEDS[need]}{other}.")
 
     @functools.cached_property
     def _tracking(self) -> list[str]:
@@ -63,7 +76,7 @@ class Chain:
 
     @functools.cached_property
     def _takes_weights(self) -> bool:
-        return self.rule._takes_weights and all(stage.keeps_clients for stage in self.stages)
+        return self.rule.takes_weights and all(stage.keeps_clients for stage in self.stages)
 
     def _sizes(self, n: int) -> list[int]:
         sizes = [n]
@@ -103,11 +116,11 @@ class Chain:
                 mends.append(f"at least {least} clients")
             got = f"n = {n}" if size == n else f"n = {size} (from {n} clients)"
             raise PhalanxError(
-                f"{link.name} needs {link._requirement()}, but gets {got} and f = {f}."
+                f"{link.name} needs {link.requirement}, but gets {got} and f = {f}."
                 + (f" Use {' or '.join(mends)}." if mends else "")
             )
         for link, size in zip(self._links, self._sizes(n), strict=True):
-            link._refuse_size(size, f)
+            link.check_size(size, f)
         self._fits.add(key)
 
     def _run(self, stack: Stack, states: State, round: Round) -> Step:
@@ -115,7 +128,7 @@ class Chain:
         new_states: State = {}
         measurements: dict[str, Any] = {}
 
-        def record(name: str, step: Step) -> Any:
+        def kept(name: str, step: Step) -> Step:
             if not isinstance(step, Step):
                 raise PhalanxError(f"{name} must return a Step, not {type(step).__name__}.")
             if step.state is not None:
@@ -123,26 +136,29 @@ class Chain:
             found = step.value.measurements if isinstance(step.value, Selection) else {}
             for key, value in {**found, **step.measurements}.items():
                 measurements[f"{name}/{key}"] = value
-            return step.value
+            return step
 
-        rounds = []
+        passed = []
         for k, (name, stage) in enumerate(zip(self._names, self.stages, strict=False)):
-            round = round._for(name, stack.shape[1])
-            rounds.append((name, stage, round))
-            before, stack = (
-                stack,
-                _as_stack(stage, stack, record(name, stage.step(stack, states.get(name), round))),
-            )
-            round = stage._forward(round)
+            round, before = round._for(name, stack.shape[1], self._needs), stack
+            passed.append((name, stage, round))
+            step = kept(name, stage._play(stack, states.get(name), round))
+            stack = as_stack(name, stage.keeps_clients, before, step.value)
+            if stage.changes_basis:
+                stack._recoded, round = True, _recoded(stage, states.get(name), round)
             if len(stack) != stage.outputs(len(before)):
-                round = replace(
-                    round, f=Chain(self.stages[k + 1 :], self.rule)._fitted(len(stack), round.f)
-                )
-        name = self._names[-1]
-        step = self.rule.step(stack, states.get(name), round._for(name, stack.shape[1]))
-        row = _as_row(self.rule, stack, record(name, step))
-        for name, stage, round in reversed(rounds):
-            row = record(name, stage._finish(row, new_states.get(name), round))
+                rest = Chain(self.stages[k + 1 :], self.rule)
+                round = replace(round, f=rest._fitted(len(stack), round.f))
+        name, size = self._names[-1], stack.shape[1]
+        step = self.rule._play(stack, states.get(name), round._for(name, size, self._needs))
+        row = as_row(name, stack, kept(name, step), size)
+        for name, stage, round in reversed(passed):
+            if type(stage).finish_row is not Stage.finish_row:
+                step = stage.finish_row(row, new_states.get(name), round)
+                row = as_row(name, row, kept(name, step), round.size)
+            if type(stage).finish is not Stage.finish:
+                step = stage.finish(row.values()[0], new_states.get(name), round)
+                row = as_row(name, row, kept(name, step), round.size)
         return Step(row, new_states, measurements)
 
     def _fitted(self, n: int, f: int) -> int:
@@ -151,6 +167,15 @@ class Chain:
         if most is None:
             self._check(n, 0)
         return most or 0
+
+
+def _recoded(stage: Stage, state: State | None, round: Round) -> Round:
+    """The round with its base and reference in the stage's basis."""
+    base, reference = (
+        row and as_stack(stage.name, True, row, stage._play(row, state, round).value)
+        for row in (round._base, round._reference)
+    )
+    return replace(round, _base=base, _reference=reference)
 
 
 def chain(*links: Any) -> Chain:
@@ -178,10 +203,13 @@ def chain(*links: Any) -> Chain:
                 f"{link.name} needs one row for each client, with stable ids, so it cannot come "
                 f"after {merging[0].name}."
             )
-        if link._remembers_vectors and any(stage.name == "hadamard" for stage in stages):
+        check_needs(link.name, link.needs, NEEDS)
+        recoding = [stage for stage in stages if stage.changes_basis]
+        if recoding and (link.remembers_vectors or "model" in link.needs):
+            what = "remembers vectors across rounds" if link.remembers_vectors else "runs the model"
             raise PhalanxError(
-                f"{link.name} remembers vectors across rounds, so it cannot come after hadamard, "
-                "whose rotation is new each round."
+                f"{link.name} {what}, so it cannot come after {recoding[0].name}, whose columns "
+                "are new each round."
             )
         if isinstance(link, Stage):
             stages.append(link)
@@ -205,77 +233,3 @@ def as_chain(given: Any) -> Chain:
     if isinstance(given, str) and fixed and len(_builtin_chains) < 1024:
         _builtin_chains[given] = made
     return made
-
-
-def unique_names(names: Sequence[str]) -> list[str]:
-    """clip, clip becomes clip, clip_2."""
-    seen: Counter[str] = Counter()
-    unique = []
-    for name in names:
-        seen[name] += 1
-        unique.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
-    return unique
-
-
-def shares(row: Stack, origin: Stack) -> Floats:
-    """Each of `origin`'s rows' share of a result; equal shares if it used none of them."""
-    found = np.ones(1)
-    while row is not origin:
-        assert row._parent is not None
-        row, trace = row._parent
-        found = trace(found)
-        found = found / (found.max() or 1.0)
-    return found / found.sum() if found.any() else np.full(len(origin), 1 / len(origin))
-
-
-def _descends(stack: Stack, origin: Stack) -> bool:
-    while stack is not origin and stack._parent is not None:
-        stack = stack._parent[0]
-    return stack is origin
-
-
-def _as_stack(stage: Stage, before: Stack, value: Any) -> Stack:
-    if isinstance(value, Stack) and _descends(value, before):
-        if stage.keeps_clients and value.ids is None and len(value) == len(before):
-            value.ids = before.ids
-        return value
-    rows = before._backend.asarray(value.values() if isinstance(value, Stack) else value)
-    if len(rows.shape) != 2 or not len(rows) or not arrays.all_finite(rows):
-        raise PhalanxError(f"The stage {stage.name} must return finite rows, as an m × d array.")
-    source = Dense(rows, before._backend)
-    if len(rows) == len(before):
-        return before._derive(source, before.ids if stage.keeps_clients else None, lambda s: s)
-    if stage.keeps_clients:
-        raise PhalanxError(
-            f"The stage {stage.name} made {len(rows)} rows of {len(before)}. To drop clients, "
-            "return stack.take(...); to merge them, set keeps_clients = False."
-        )
-
-    def trace(new: Floats) -> Floats:
-        return sum(
-            (s * _resemblance(before, r) for s, r in zip(new, rows, strict=True)),
-            np.zeros(len(before)),
-        )
-
-    return before._derive(source, None, trace)
-
-
-def _as_row(rule: Rule, stack: Stack, value: Any) -> Stack:
-    if isinstance(value, Selection):
-        return stack._combined(value.weights, value.divisor)
-    if isinstance(value, Stack) and len(value) == 1 and _descends(value, stack):
-        return value
-    source = checked_vector(rule, stack, value, stack.shape[1])
-    return stack._derive(source, None, lambda _: _resemblance(stack, source.array[0]))
-
-
-def _resemblance(stack: Stack, vector: Array) -> Floats:
-    """Shares of a vector of unknown making: each coordinate credits the rows nearest to it."""
-    source, xp = stack._source, stack._backend.xp
-
-    def credit(values: Array, lo: int, hi: int) -> Array:
-        gaps = abs(values - vector[lo:hi])
-        nearest = arrays.cast(gaps == xp.amin(gaps, 0), source.backend.wide)
-        return (nearest / nearest.sum(0).clip(min=1)).sum(1)
-
-    return passes.tally(source, credit, (len(stack),))

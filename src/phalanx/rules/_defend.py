@@ -5,13 +5,25 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from phalanx._compute.sources import Source
 from phalanx._core import seeds
 from phalanx._updates.intake import summarise
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError, TooFewUpdatesError
-from phalanx.rules._base import Round, State
-from phalanx.rules._chain import Chain, shares
+from phalanx.rules._chain import Chain
+from phalanx.rules._results import shares
+from phalanx.rules._round import Round
+from phalanx.rules._step import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class Supplies:
+    """What the server gives a defence besides the updates."""
+
+    base: Stack | None = None
+    reference: Stack | None = None
+    model: Any = None
+    root_data: Any = None
+    weights: Mapping[Hashable, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -34,12 +46,10 @@ def defend(
     stack: Stack,
     f: int | None,
     rejected: Mapping[Hashable, str],
+    supplies: Supplies,
     *,
     state: State | None,
     seed: int,
-    weights: Mapping[Hashable, float] | None = None,
-    base: Source | None = None,
-    reference: Source | None = None,
     positional: bool = False,
     explain: bool = False,
 ) -> Outcome:
@@ -49,7 +59,7 @@ def defend(
     if (n, left) not in defence._fits and (unmet := defence._unmet(n, left)):
         raise TooFewUpdatesError(
             f"Too few updates are left: {len(rejected)} of {n + len(rejected)} were rejected "
-            f"({summarise(rejected)}), and {unmet[0].name} needs {unmet[0]._requirement()}.",
+            f"({summarise(rejected)}), and {unmet[0].name} needs {unmet[0].requirement}.",
             dict(rejected),
         )
     index, states = open_state(state, defence._names, size)
@@ -64,14 +74,16 @@ def defend(
         f=left,
         index=index,
         _seed=seeds.check_seed(seed),
-        _base=base,
-        _reference=reference,
-        _weights=weights if defence._takes_weights else None,
-        _explain=explain,
+        weights=supplies.weights if defence._takes_weights else None,
+        _base=supplies.base,
+        _reference=supplies.reference,
+        _model=supplies.model,
+        _root_data=supplies.root_data,
     )
+    stack._explain = explain
     step = defence._run(stack, states, round)
     measurements = {"budget_exceeded": f is not None and len(rejected) > f, **step.measurements}
-    if weights is not None:
+    if supplies.weights is not None:
         measurements["weights_ignored"] = not defence._takes_weights
     state = close_state(step.state or {}, defence._names, index, size) | {"clients": clients}
     return Outcome(step.value, stack, state, measurements, explain)

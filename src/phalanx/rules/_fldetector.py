@@ -1,13 +1,11 @@
 """FLDetector: clients whose updates cannot be predicted from their last ones are left out."""
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 
-from phalanx._compute.base import Backend
-from phalanx._core import arrays
-from phalanx._core.arrays import Array, Floats
-from phalanx._updates.stack import Stack
-from phalanx.rules._base import Round, Stage, State, Step, client_keys
+from phalanx import Stack
+from phalanx.rules import Array, Floats, Round, Stage, State, Step
 
 _REFERENCES = 20
 
@@ -28,14 +26,14 @@ class FLDetector(Stage, name="fldetector"):
     window: PositiveInt = 10
     start: PositiveInt = 50
     needs_f = False
-    needs_ids = True
-    _remembers_vectors = True
+    needs_ids = needs_everyone = flags_clients = True
+    remembers_vectors = True
 
-    def _memory(self, n: int, d: int) -> int:
+    def memory_needed(self, n: int, d: int) -> int:
         return 8 * d * (4 * n + 4 * self.window)
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
-        keys, state, measurements = client_keys(stack), dict(state or {}), {}
+        keys, state, measurements = stack.names, dict(state or {}), {}
         if "flagged" not in state:
             with np.errstate(over="ignore", invalid="ignore"):
                 scores = measurements["scores"] = self._score(stack, keys, state, round)
@@ -48,16 +46,18 @@ class FLDetector(Stage, name="fldetector"):
 
     def _score(self, stack: Stack, keys: list[str], state: State, round: Round) -> Floats:
         """Each client's mean error, 0 until it has one. Brings `state`, a copy, up to date."""
-        backend, rows, model = stack._backend, stack.values(), round.base
+        rows, model = stack.values(), round.base
         last, errors = state.get("updates", {}), dict(state.get("errors", {}))
+        if "result" in state:
+            state["result"] = stack.asarray(state["result"])
         if model is not None and "model" in state:
-            state["move"] = model - backend.asarray(state["model"])
+            state["move"] = model - stack.asarray(state["model"])
         elif "result" in state:  # Without the models, the last result is taken as their difference.
             state["move"] = state["result"]
         known = [i for i, key in enumerate(keys) if key in last]
         if known and state.get("moves"):
-            changes = backend.xp.stack([rows[i] - backend.asarray(last[keys[i]]) for i in known])
-            gaps = np.nan_to_num(Stack(changes).distances(_curved(state, backend)), posinf=1e300)
+            changes = stack.xp.stack([rows[i] - stack.asarray(last[keys[i]]) for i in known])
+            gaps = np.nan_to_num(Stack(changes).distances(_curved(state, stack)), posinf=1e300)
             for i, error in zip(known, gaps / (gaps.sum() or 1.0), strict=True):
                 errors[keys[i]] = np.append(errors.get(keys[i], []), error)[-self.window :]
         state.update(updates=dict(zip(keys, rows, strict=True)), errors=errors)
@@ -70,26 +70,24 @@ class FLDetector(Stage, name="fldetector"):
         if "flagged" in state:
             return Step(result, state)
         if "move" in state:
-            turn = result - arrays.place(state["result"], arrays.device_of(result))
+            turn = result - state["result"]
             state["moves"] = [*state.get("moves", ()), state["move"]][-self.window :]
             state["turns"] = [*state.get("turns", ()), turn][-self.window :]
         return Step(result, state | {"result": result})
 
 
-def _curved(state: State, backend: Backend) -> Array:
+def _curved(state: State, stack: Stack) -> Array:
     """The Hessian times the model's last move, by compact L-BFGS; 0 if that overflows."""
-    s, y = (backend.xp.stack([backend.asarray(v) for v in state[k]]) for k in ("moves", "turns"))
-    move = backend.asarray(state["move"])
-    ss, sy, sv, yv = (
-        arrays.to_host(p).astype(float) for p in (s @ s.T, s @ y.T, s @ move, y @ move)
-    )
+    s, y = (stack.xp.stack([stack.asarray(v) for v in state[k]]) for k in ("moves", "turns"))
+    move = stack.asarray(state["move"])
+    ss, sy, sv, yv = (np.array(p.tolist()) for p in (s @ s.T, s @ y.T, s @ move, y @ move))
     rho, lower = float(sy[-1, -1] / (ss[-1, -1] or np.inf)), np.tril(sy, -1)
     system = np.block([[rho * ss, lower], [lower.T, -np.diag(sy.diagonal())]])
     target = np.concatenate([rho * sv, yv])
     if np.isfinite(system).all() and np.isfinite(target).all():
-        p = backend.asarray(np.linalg.lstsq(system, target)[0])
+        p = stack.asarray(np.linalg.lstsq(system, target)[0])
         product = rho * (move - p[: len(s)] @ s) - p[len(s) :] @ y
-        if arrays.all_finite(product):
+        if stack.xp.isfinite(product).all():
             return product
     return 0 * move
 
@@ -103,7 +101,7 @@ def _two_means(values: Floats) -> tuple[Floats, float]:
     return errors, np.sort(values)[explained.argmax() + 1]
 
 
-def _suspects(scores: Floats, rng: np.random.Generator) -> np.typing.NDArray[np.bool_]:
+def _suspects(scores: Floats, rng: np.random.Generator) -> NDArray[np.bool_]:
     """The higher of two clusters, if the gap statistic (Tibshirani et al., 2001) rejects one."""
     n, nobody = len(scores), np.zeros(len(scores), bool)
     if n < 3 or np.ptp(scores) < 1e-12:

@@ -1,4 +1,4 @@
-"""Rules that average the n - f updates that fit together best."""
+"""Rules that search for the n - f updates that fit together best."""
 
 import itertools
 import math
@@ -6,67 +6,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from phalanx._core.arrays import Floats
-from phalanx._updates.stack import Stack
-from phalanx.errors import PhalanxError, TooFewUpdatesError
-from phalanx.rules._base import Round, Rule, Selection, State, Step, reference_of
+from phalanx import PhalanxError, Stack
+from phalanx.rules import Floats, Rule, Selection
 
 _MAX_SUBSETS = 10**6
-
-
-class CGE(Rule, name="cge"):
-    """Average the n - f updates of smallest norm (Gupta, Liu and Vaidya, 2021).
-
-    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "cge", f=1).value
-    array([2.])
-    """
-
-    promise = "bounded shift"
-    _streams = True
-
-    def select(self, stack: Stack, f: int) -> Selection:
-        return Selection.lowest(stack.norms(), keep=len(stack) - f)
-
-
-class MoNNA(Rule, name="monna"):
-    """Average the n - f updates nearest a trusted one (Farhadkhani et al., 2023): that of the
-    client whose id is `trusted`, itself included, or else the server's reference update.
-
-    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "monna(trusted=0)", f=1).value
-    array([2.])
-    """
-
-    trusted: int | str | None = None
-    promise = "bounded shift"
-    _streams = True
-
-    @property
-    def needs_ids(self) -> bool:  # type: ignore[override]
-        return self.trusted is not None
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.trusted is None
-
-    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
-        ids = list(stack.ids or ())
-        if self.trusted is None:
-            anchor = reference_of(self, round, ", or name a client, as in monna(trusted=0)")
-        elif self.trusted in ids:
-            anchor = stack.take([ids.index(self.trusted)])._source
-        else:
-            raise TooFewUpdatesError(
-                f"monna's trusted client {self.trusted!r} is not among the accepted updates, whose "
-                f"ids run from {ids[0]!r} to {ids[-1]!r}."
-            )
-        return Step(Selection.lowest(stack.distances(anchor), keep=len(stack) - round.f))
 
 
 class _Search(Rule):
     """Tries every subset of n - f rows; ties go to the first in lexical order."""
 
     promise = "bounded shift"
-    _streams = True
     _power: ClassVar[int]
     _max_work: ClassVar[int]
 
@@ -74,7 +23,7 @@ class _Search(Rule):
         """From each subset's matrix of squared distances."""
         raise NotImplementedError
 
-    def _refuse_size(self, n: int, f: int) -> None:
+    def check_size(self, n: int, f: int) -> None:
         subsets = math.comb(n, min(f, 20))  # With 20 it is past the limit already.
         if f and (subsets > _MAX_SUBSETS or subsets * (n - f) ** self._power > self._max_work):
             raise PhalanxError(

@@ -218,6 +218,12 @@ def welch_t(a: Any, b: Any, *, device: Any = None) -> Array:
     if min(left.n, right.n) < 2:
         raise PhalanxError(f"welch_t needs 2 rows on each side, not {left.n} and {right.n}.")
     first, second = left.moments(), right.moments()
-    error = _variance(first, 1) / left.n + left.backend.exact(_variance(second, 1)) / right.n
+    other = (left.backend.exact(part[0]) for part in (second.mean, second.squares))
+    return left.result(_welch((left.n, first.mean[0], first.squares[0]), (right.n, *other)))
+
+
+def _welch(*groups: tuple[Any, ...]) -> Array:
+    """From two groups' counts, means and sums of squared deviations."""
     with np.errstate(invalid="ignore", divide="ignore"):
-        return left.result((first.mean[0] - left.backend.exact(second.mean[0])) / error**0.5)
+        first, second = (squares / (count - 1) / count for count, _, squares in groups)
+        return (groups[0][1] - groups[1][1]) / (first + second) ** 0.5

@@ -66,8 +66,7 @@ def summarise(
         rows = {"mean": mean, "var": variance, "std": np.sqrt(variance), "sum": total}
         found = {name: rows[name] if keys else rows[name][0] for name in names if name in rows}
         if "welch_t" in names:
-            error = (squares / (counts * (counts - 1.0))[:, None]).sum(axis=0)
-            found["welch_t"] = (mean[0] - mean[1]) / np.sqrt(error)
+            found["welch_t"] = stats._welch(*zip(counts, mean, squares, strict=True))
     if against is not None:
         found["pearson"] = stats.pearson(stack, _field(stack, against), device=device)
     if not keys:

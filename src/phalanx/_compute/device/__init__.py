@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import array_api_compat.torch
 import numpy as np
 import torch
 from torch import Tensor
@@ -60,7 +61,7 @@ def _working_kernels(device: torch.device) -> Any:
 
 
 class TorchBackend(Backend):
-    xp = torch
+    xp = array_api_compat.torch
     device: str
 
     def __init__(self, name: str) -> None:

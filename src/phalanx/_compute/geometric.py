@@ -1,0 +1,72 @@
+"""Weiszfeld's steps towards the geometric median of a source's rows."""
+
+import math
+
+import numpy as np
+
+from phalanx._compute import passes
+from phalanx._compute.sources import Dense, Source, WindowMean, weighted_sum
+from phalanx._core.arrays import Floats
+
+_ROWS_PER_PASS, _FEWEST_PASSES = 25, 5
+"""The Gram matrix of n rows costs about n / 25 passes, and few stacks converge in under 5."""
+_MAX_GRAM_ROWS, _MAX_KEPT = 2048, 1 << 22
+
+
+def weiszfeld(
+    source: Source, scale: float, nu: float, tolerance: float, most: int
+) -> tuple[Floats, int]:
+    """A step costs a pass over the rows, or next to nothing once their Gram matrix is known. So
+    passes are taken only while the rest are expected to cost less than that matrix."""
+    from phalanx._compute.cpu.weiszfeld import in_span
+
+    steps, centre = 0, None
+    price = source.n / _ROWS_PER_PASS if source.n <= _MAX_GRAM_ROWS else math.inf
+    if price >= _FEWEST_PASSES:
+        point, moved = _Point(source, scale), math.inf
+        while True:
+            weights = np.maximum(point.distances, nu)
+            weights, steps, last = weights.min() / weights, steps + 1, moved
+            moved, norm = point.move(weights) if steps < most else (0.0, 1.0)
+            enough = tolerance * max(norm, nu)
+            if moved < enough:
+                return weights, steps
+            if price < math.inf and moved * min(moved / last, 1.0) ** price > enough:
+                break
+        centre = point.row
+    gram = passes.gram(source, scale, centre)
+    weights, more = in_span(gram, nu * scale, tolerance, most - steps)
+    return weights, steps + more
+
+
+class _Point:
+    """A point that starts at the median, with each row's distance from it. It is kept as a vector
+    if that is small, and otherwise computed again block by block, so that memory stays flat."""
+
+    def __init__(self, source: Source, scale: float) -> None:
+        self.source, self.scale = source, scale
+        self.row: Source | None = None
+        self._go(WindowMean(source, passes.median_window(source.n)))
+
+    def move(self, weights: Floats) -> tuple[float, float]:
+        """Go to a weighted mean of the rows. Returns how far that is, and the new norm."""
+        return self._go(weighted_sum(self.source, weights, weights.sum()))
+
+    def _go(self, row: Source) -> tuple[float, float]:
+        source, last, scale = self.source, self.row, self.scale
+        backend, n = source.backend, source.n
+        kept = backend.empty((1, source.d), backend.wide) if source.d <= _MAX_KEPT else None
+
+        def add(lo: int, hi: int, total: Floats) -> None:
+            values = row.read(lo, hi)
+            backend.add_squares(source.block(lo, hi), values[0], scale, total[:n])
+            if last is not None:
+                block = backend.wrap(values)
+                backend.add_squares(block, last.read(lo, hi)[0], scale, total[n : n + 1])
+                backend.add_squares(block, None, scale, total[n + 1 :])
+            if kept is not None:
+                kept[:, lo:hi] = values
+
+        lengths = np.sqrt(passes.fold(row, (n + 2,), add)) / scale
+        self.row, self.distances = row if kept is None else Dense(kept, backend), lengths[:n]
+        return float(lengths[n]), float(lengths[n + 1])

@@ -1,0 +1,35 @@
+"""Filtering along the direction of greatest variance."""
+
+import math
+
+import numpy as np
+
+from phalanx import Stack
+from phalanx.rules import Rule, Selection
+
+
+class CAF(Rule, name="caf"):
+    """Covariance-bound agnostic filter (Allouah, Guerraoui and Stephan, 2025).
+
+    While the weights total more than n - 2f, shrink each by its update's squared coordinate along
+    the top eigenvector, relative to the largest. Return the weighted mean whose top eigenvalue was
+    least.
+
+    >>> phalanx.aggregate(np.array([[2.0], [2.0], [2.0], [90.0]]), "caf", f=1).value
+    array([2.])
+    """
+
+    promise = "bounded shift"
+    max_rows = 2_000
+
+    def select(self, stack: Stack, f: int) -> Selection:
+        n = len(stack)
+        weights, best, least = np.ones(n), np.ones(n), math.inf
+        while f and weights.sum() > n - 2 * f:
+            deviation, along = stack.principal(weights)
+            if deviation < least:
+                best, least = weights.copy(), deviation
+            if not deviation or not along.any():
+                break
+            weights *= 1 - (along / abs(along).max()) ** 2
+        return Selection.mean(best)

@@ -1,0 +1,46 @@
+"""Clipping around the last result."""
+
+import statistics
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from phalanx import Stack
+from phalanx.rules import Round, Rule, State, Step, clip_factors
+
+
+class CenteredClipping(Rule, name="centered_clipping"):
+    """Move the last result, v, by the mean of the updates' differences from it, each clipped to
+    `tau`; do so `steps` times (Karimireddy, He and Jaggi, 2021).
+
+    v starts at 0. `tau="auto"` is the median distance to v. The rule is meant for clients with
+    momentum 0.9. The paper's radii are on gradients: multiply them by the learning rate.
+
+    >>> phalanx.aggregate(np.array([[2.0], [2.0], [90.0]]), "centered_clipping").value
+    array([2.])
+    """
+
+    tau: Literal["auto"] | PositiveFloat = "auto"
+    steps: PositiveInt = 1
+    needs_f = False
+    promise = "bounded shift"
+    remembers_vectors = True
+
+    def memory_needed(self, n: int, d: int) -> int:
+        return 3 * 8 * d
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        n = len(stack)
+        centre = None if state is None else stack.asarray(state["centre"])
+        credit = np.zeros(n)
+        for _ in range(self.steps):
+            distances = stack.norms() if centre is None else stack.distances(centre)
+            tau = statistics.median(distances.tolist()) if self.tau == "auto" else self.tau
+            pulls = clip_factors(distances, tau)
+            rest, pulled = 1 - pulls.sum() / n, stack.combined(pulls, n).values()[0]
+            if centre is not None:
+                pulled += rest * centre
+            centre, credit = pulled, rest * credit + pulls / n
+        measurements = {"tau": tau, "clipped": int((pulls < 1).sum())}
+        return Step(centre, {"centre": centre}, measurements, influence=credit)

@@ -1,0 +1,37 @@
+"""Filtering along the direction of greatest variance, in samples of the coordinates."""
+
+import math
+
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveInt
+
+from phalanx import Stack
+from phalanx.rules import Round, Rule, Selection, State, Step
+
+
+class DnC(Rule, name="dnc"):
+    """Divide and conquer (Shejwalkar and Houmansadr, 2021): `k` times, draw `b` coordinates and
+    drop the ⌊`c` f⌋ updates that lie furthest along their top singular vector. Average those never
+    dropped.
+
+    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "dnc", f=1).value
+    array([2.])
+    """
+
+    k: PositiveInt = 1
+    c: NonNegativeFloat = 1.0
+    b: PositiveInt = 10_000
+    requirement = "n > 2f and n > cf"
+    streams = True
+    max_rows = 2_000
+
+    def accepts(self, n: int, f: int) -> bool:
+        return n > max(2 * f, self.c * f)
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        (n, d), rng = stack.shape, round.rng()
+        kept = np.ones(n, bool)
+        for _ in range(self.k):
+            along = stack.columns(rng.choice(d, min(self.b, d), replace=False)).principal()[1]
+            kept[abs(along).argsort(kind="stable")[n - math.floor(self.c * round.f) :]] = False
+        return Step(Selection.mean(kept))

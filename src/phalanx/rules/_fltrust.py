@@ -1,0 +1,25 @@
+"""Trust from agreement with the server's own update."""
+
+from phalanx import Stack
+from phalanx.rules import Round, Rule, Selection, State, Step, Unconditional
+
+
+class FLTrust(Unconditional, Rule, name="fltrust"):
+    """Scale every update to the norm of the server's reference update, and average them with
+    weights max(0, their cosine with it) (Cao et al., 2021). The result is never longer than the
+    reference, and is 0 if no update earns trust.
+
+    >>> updates = np.array([[5.0], [-90.0]])
+    >>> phalanx.aggregate(updates, "fltrust", reference=np.array([2.0])).value
+    array([2.])
+    """
+
+    promise = "bounded shift"
+    streams = True
+    needs = {"reference"}
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        reference, inverse = round.reference_row, stack.inverse_norms()
+        trust = (stack.dots(reference.scaled(reference.inverse_norms())) * inverse).clip(0, 1)
+        weights = trust * inverse * reference.norms()
+        return Step(Selection(weights, trust.sum() or 1.0, {"trust": trust}))

@@ -1,0 +1,34 @@
+"""The geometric median."""
+
+import math
+
+from pydantic import PositiveFloat, PositiveInt
+
+from phalanx import Stack
+from phalanx.rules import Rule, Selection
+
+
+class GeometricMedian(Rule, name="geometric_median"):
+    """The point with the least sum of distances to the updates (Pillutla et al., 2022).
+
+    Smoothed Weiszfeld steps, with weights 1 / max(`nu`, distance), start at the coordinate-wise
+    median. They stop when the point z moves less than `tolerance` × max(‖z‖, `nu`), or after
+    `steps`. With r = f / (n - 2f), κ = 4(1 + r)².
+
+    >>> phalanx.aggregate(np.array([[1.0], [2.0], [90.0]]), "geometric_median").value.round(4)
+    array([2.])
+    """
+
+    nu: PositiveFloat = 1e-6
+    steps: PositiveInt = 100
+    tolerance: PositiveFloat = 1e-6
+    needs_f = False
+    promise = "proven bound"
+
+    def select(self, stack: Stack, f: int) -> Selection:
+        weights, steps = stack.weiszfeld(self.nu, self.tolerance, self.steps)
+        return Selection.mean(weights, steps=steps)
+
+    def kappa(self, n: int, f: int) -> float:
+        r = f / (n - 2 * f) if n > 2 * f else math.inf
+        return 4 * (1 + r) ** 2

@@ -1,0 +1,39 @@
+"""The rules that withstand nobody."""
+
+import numpy as np
+
+from phalanx import Stack, TooFewUpdatesError
+from phalanx.rules import Round, Rule, Selection, State, Step, Unconditional
+
+
+class Mean(Unconditional, Rule, name="mean"):
+    """The mean, weighted if weights are given (McMahan et al., 2017). One client can set it.
+
+    >>> phalanx.aggregate(np.array([[1.0], [4.0]]), "mean", weights=[2, 1]).value
+    array([2.])
+    """
+
+    promise = "none"
+    takes_weights = streams = True
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        if round.weights is None:
+            return Step(Selection.mean(np.ones(len(stack))))
+        weights = np.array([round.weights[key] for key in stack.ids or ()])
+        if not weights.any():
+            raise TooFewUpdatesError("Too few updates are left: all that remain have weight 0.")
+        return Step(Selection.mean(np.ldexp(weights, -np.frexp(weights.max())[1])))
+
+
+class Sum(Unconditional, Rule, name="sum"):
+    """The unweighted total. It is an error if that overflows the updates' dtype.
+
+    >>> phalanx.aggregate(np.array([[1.0], [4.0]]), "sum").value
+    array([5.])
+    """
+
+    promise = "none"
+    saturates = False
+
+    def select(self, stack: Stack, f: int) -> Selection:
+        return Selection(np.ones(len(stack)))

@@ -1,0 +1,30 @@
+"""Nearest-neighbour mixing, which makes honest updates more alike."""
+
+import numpy as np
+
+from phalanx import Stack
+from phalanx.rules import Stage
+
+
+class NNM(Stage, name="nnm"):
+    """Nearest-neighbour mixing: replace each update by the mean of the n - f nearest, itself
+    included (Allouah et al., 2023).
+
+    Before a rule with coefficient κ, the chain has 8f(κ + 1) / (n - f).
+
+    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "nnm+median", f=1).value
+    array([2.])
+    """
+
+    streams = True
+    max_rows = 10_000
+
+    def transform(self, stack: Stack, f: int) -> Stack:
+        n, distances = len(stack), stack.squared_distances()
+        np.fill_diagonal(distances, -1.0)
+        mixed = stack.averaged(distances.argsort(kind="stable")[:, : n - f])
+        mixed.ids = stack.ids
+        return mixed
+
+    def kappa_before(self, n: int, f: int, inner: float) -> float:
+        return 8 * f * (inner + 1) / (n - f)

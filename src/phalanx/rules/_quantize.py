@@ -1,0 +1,31 @@
+"""Random rounding, as clients do it to send fewer bits."""
+
+import numpy as np
+from pydantic import Field
+
+from phalanx import Stack
+from phalanx.rules import Array, Round, Stage, State, Step, Unconditional
+
+
+class Quantize(Unconditional, Stage, name="quantize"):
+    """Round each update at random, without bias, to 2^`bits` levels between its least and greatest
+    value (Suresh et al., 2017).
+
+    >>> phalanx.aggregate(np.array([[0.0, 2.0, 3.0]]), "quantize(bits=2)+mean").value
+    array([0., 2., 3.])
+    """
+
+    bits: int = Field(default=8, ge=1, le=32)
+    streams = True
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        levels, (low, high) = 2**self.bits - 1, stack.row_ranges()
+        least, step = (stack.asarray(part)[:, None] for part in (low, (high - low) / levels))
+        keys = stack.names or range(len(stack))
+
+        def rounded(values: Array, lo: int, hi: int) -> Array:
+            draws = stack.asarray(np.array([round.uniform(lo, hi, key) for key in keys]))
+            level = stack.xp.floor((values - least) / (step + (step == 0)) + draws)
+            return least + level.clip(0, levels) * step
+
+        return Step(stack.mapped(rounded))

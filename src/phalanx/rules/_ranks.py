@@ -1,0 +1,78 @@
+"""Rules that average a range of ranks in every coordinate."""
+
+import math
+
+from phalanx import Stack
+from phalanx.rules import Round, Rule, State, Step
+
+
+class Median(Rule, name="median"):
+    """The coordinate-wise median; for even n, the mean of the middle two (Yin et al., 2018).
+
+    With r = f / (n - 2f), κ = 4(1 + r)².
+
+    >>> phalanx.aggregate(np.array([[1.0], [2.0], [90.0]]), "median").value
+    array([2.])
+    """
+
+    needs_f = False
+    promise = "proven bound"
+    streams = True
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        return Step(stack.ranked((len(stack) - 1) // 2, len(stack) // 2 + 1))
+
+    def kappa(self, n: int, f: int) -> float:
+        r = f / (n - 2 * f) if n > 2 * f else math.inf
+        return 4 * (1 + r) ** 2
+
+
+class TrimmedMean(Rule, name="trimmed_mean"):
+    """In each coordinate, drop the f lowest and f highest values and average the rest (Yin et
+    al., 2018).
+
+    With r = f / (n - 2f), κ = 6r(1 + r).
+
+    >>> phalanx.aggregate(np.array([[0.0], [1.0], [3.0], [90.0]]), "trimmed_mean", f=1).value
+    array([2.])
+    """
+
+    promise = "proven bound"
+    streams = True
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        return Step(stack.ranked(round.f, len(stack) - round.f))
+
+    def kappa(self, n: int, f: int) -> float:
+        r = f / (n - 2 * f) if n > 2 * f else math.inf
+        return 6 * r * (1 + r)
+
+
+class MeaMed(Rule, name="meamed"):
+    """In each coordinate, average the n - f values nearest the median (Xie et al., 2018).
+
+    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "meamed", f=1).value
+    array([2.])
+    """
+
+    promise = "bounded shift"
+    streams = True
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        n = len(stack)
+        return Step(stack.ranked((n - 1) // 2, n // 2 + 1, nearest=n - round.f))
+
+
+class Phocas(Rule, name="phocas"):
+    """In each coordinate, average the n - f values nearest the trimmed mean (Xie et al., 2018).
+
+    >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "phocas", f=1).value
+    array([2.])
+    """
+
+    promise = "bounded shift"
+    streams = True
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        n, f = len(stack), round.f
+        return Step(stack.ranked(f, n - f, nearest=n - f))

@@ -1,0 +1,54 @@
+"""What rules, stages and attacks return."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from phalanx._core.arrays import Floats
+
+State = dict[str, Any]
+"""Nested dicts, with string keys, of arrays and numbers."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A result that is a weighted sum of rows, over `divisor`.
+
+    For an average, use `Selection.mean`. It streams, and it explains itself: a client's share
+    follows from its weight.
+    """
+
+    weights: Floats
+    divisor: float = 1.0
+    measurements: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def mean(cls, weights: ArrayLike, **measurements: Any) -> "Selection":
+        """The weighted mean, or the mean of the rows in a mask; zero if all weights are."""
+        values = np.asarray(weights, np.float64)
+        return cls(values, float(values.sum()) or 1.0, measurements)
+
+    @classmethod
+    def lowest(cls, scores: ArrayLike, keep: int) -> "Selection":
+        """The mean of the `keep` rows of lowest score. Ties go to the lowest id."""
+        values = np.asarray(scores, np.float64)
+        chosen = np.zeros(len(values))
+        chosen[values.argsort(kind="stable")[:keep]] = 1.0
+        return cls(chosen, float(np.count_nonzero(chosen)) or 1.0, {"scores": values})
+
+
+@dataclass(frozen=True)
+class Step:
+    """What one rule, stage or attack gives in one round."""
+
+    value: Any
+    """From a rule, a vector, a stack of one row or a `Selection`; from a stage, a stack or an array
+    of rows; from an attack, the attackers' vectors."""
+    state: State | None = None
+    measurements: Mapping[str, Any] = field(default_factory=dict)
+    influence: ArrayLike | Callable[[], ArrayLike] | None = None
+    """From a rule that knows better than its value shows: each row's part in the result, or a
+    function that works that out when it is asked for."""
