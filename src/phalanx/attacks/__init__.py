@@ -1,14 +1,23 @@
 """Attacks, and the base class for your own."""
 
+from phalanx.attacks._base import Attack, Batch
+from phalanx.attacks._search import beats, best_scale, norm, unit
+from phalanx.attacks._view import Sight, View
+from phalanx.rules import Step
+
+# isort: split
+# The methods import the names above from here, as a user's own would.
 from phalanx.attacks._adaptive import Adaptive
-from phalanx.attacks._backdoors import DBA, BadNets, Neurotoxin
-from phalanx.attacks._base import Attack, Batch, View
+from phalanx.attacks._alie import ALIE
+from phalanx.attacks._badnets import DBA, BadNets, Neurotoxin
 from phalanx.attacks._fang import FangKrum, FangTrim
-from phalanx.attacks._labels import LabelFlip
-from phalanx.attacks._persistent import Mimic, PoisonedFL
-from phalanx.attacks._shifts import ALIE, IPM, MinMax, MinSum, Tailored
+from phalanx.attacks._ipm import IPM
+from phalanx.attacks._label_flip import LabelFlip
+from phalanx.attacks._mimic import Mimic
+from phalanx.attacks._mpaf import MPAF
+from phalanx.attacks._perturbed import MinMax, MinSum, Tailored
+from phalanx.attacks._poisonedfl import PoisonedFL
 from phalanx.attacks._simple import (
-    MPAF,
     Gaussian,
     MeanReversal,
     NoAttack,
@@ -17,7 +26,6 @@ from phalanx.attacks._simple import (
     Scaling,
     SignFlip,
 )
-from phalanx.rules._base import Step
 
 __all__ = [
     "ALIE",
@@ -42,8 +50,13 @@ __all__ = [
     "NonFinite",
     "PoisonedFL",
     "Scaling",
+    "Sight",
     "SignFlip",
     "Step",
     "Tailored",
     "View",
+    "beats",
+    "best_scale",
+    "norm",
+    "unit",
 ]

@@ -5,12 +5,13 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import (
+    Field,
+    PositiveInt,
+)
 
-from phalanx._core.arrays import Array, Floats
-from phalanx.attacks import _search
-from phalanx.attacks._base import Attack, View, column, norm, unit
-from phalanx.rules._base import Step
+from phalanx.attacks import Attack, Step, View, best_scale, norm, unit
+from phalanx.rules import Array, Floats
 
 Aim = Literal["drift", "undo", "random", "own", "principal", "shift"]
 
@@ -56,7 +57,7 @@ class Adaptive(Attack, name="adaptive"):
 
     def craft(self, view: View) -> Step:
         state = view.state or {}
-        past = view._backend.asarray(state["course"]) if state else 0 * view.honest.mean()
+        past = view.asarray(state["course"]) if state else 0 * view.honest.mean()
         search = _Search(view, self.aim, self.memory * past)
         rounds = int(state.get("rounds", 0))
         if rounds % self.every:
@@ -64,7 +65,7 @@ class Adaptive(Attack, name="adaptive"):
         else:
             move = search.explore()
         vectors = search.vectors(*move[1:])
-        shift = view._xp.nan_to_num(view.probe(vectors) - search.mean, posinf=0.0, neginf=0.0)
+        shift = view.xp.nan_to_num(view.probe(vectors) - search.mean, posinf=0.0, neginf=0.0)
         course = self.memory * past + shift if self.aim in ("drift", "shift") else search.course
         found = {"direction": move.direction, "scale": float(move.scale), "split": move.split}
         return Step(
@@ -79,11 +80,11 @@ class _Search:
 
     def __init__(self, view: View, aim: Aim, past: Array) -> None:
         self.view, self.aim = view, aim
-        self.mean, self.deviation = view.honest._moments()
+        self.mean, self.deviation = view.honest.moments()
         self.spread = norm(self.deviation) or norm(self.mean) or 1.0
         self.course = self._course(past)
         self.heading = None if aim == "shift" or not norm(self.course) else unit(self.course)
-        sign = view._xp.sign
+        sign = view.xp.sign
         self.makers: dict[str, Callable[[], Array]] = {
             "course": lambda: self.course,
             "course_deviation": lambda: sign(self.course) * self.deviation,
@@ -100,7 +101,7 @@ class _Search:
 
     @cached_property
     def principal(self) -> Array:
-        return _search.principal_direction(self.view.honest)
+        return self.view.honest.principal_direction()
 
     def _course(self, past: Array) -> Array:
         view = self.view
@@ -111,8 +112,8 @@ class _Search:
         if self.aim == "principal":
             return past + self.principal * (-1 if float(past @ self.principal) < 0 else 1)
         if self.aim == "random":
-            signs = 1.0 - 2.0 * view._lasting_rng().integers(2, size=len(past))
-            return view._backend.asarray(signs) * self.deviation
+            signs = 1.0 - 2.0 * view.lasting_rng().integers(2, size=len(past))
+            return view.asarray(signs) * self.deviation
         return past
 
     def vectors(self, direction: str, scale: float, split: str) -> Array:
@@ -120,7 +121,7 @@ class _Search:
             self.directions[direction] = self.spread * unit(self.makers[direction]())
         scales = scale
         if split != "together":
-            scales = column(self.view, scale * _SPLITS[split](self.view.f))
+            scales = self.view.asarray(scale * _SPLITS[split](self.view.f))[:, None]
         return self.mean + scales * self.directions[direction]
 
     def best(self, direction: str, split: str, grid: list[float], refinements: int) -> Move:
@@ -129,7 +130,7 @@ class _Search:
             found = norm(shift) if self.heading is None else float(shift @ self.heading)
             return found if abs(found) < np.inf else np.inf
 
-        scale, most = _search.best_scale(harm, grid, refinements)
+        scale, most = best_scale(harm, grid, refinements)
         return Move(most, direction, scale, split)
 
     def adjust(self, direction: str, scale: float, split: str) -> Move:

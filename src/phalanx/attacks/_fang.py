@@ -4,14 +4,13 @@ from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
-from pydantic import NonNegativeFloat
+from pydantic import (
+    NonNegativeFloat,
+)
 
-from phalanx._compute import passes
-from phalanx._core.arrays import Array
-from phalanx._updates.stack import Stack
-from phalanx.attacks._base import Attack, Sight, View, norm
-from phalanx.rules._base import Step
-from phalanx.rules._krum import krum_scores
+from phalanx import Stack
+from phalanx.attacks import Attack, Sight, Step, View, norm
+from phalanx.rules import Array, krum_scores
 
 _SMALLEST = 1e-5
 
@@ -35,16 +34,16 @@ class FangTrim(_Fang, name="fang_trim"):
     randomize: bool = True
 
     def craft(self, view: View) -> Array:
-        xp = view._xp
+        xp = view.xp
         if self.knowledge == "partial":
-            mean, deviation = view.own._moments()
-            reach = 3 + view._draw("random") if self.randomize else 3.5
+            mean, deviation = view.own.moments()
+            reach = 3 + view.draw("random") if self.randomize else 3.5
             return mean - xp.sign(mean) * deviation * reach
         mean = view.clean.mean()
-        least, most = passes.column_ranges((view.honest if self.randomize else view.clean)._source)
+        least, most = (view.honest if self.randomize else view.clean).column_ranges()
         near = xp.where(mean > 0, least, most)
         far = xp.where((mean > 0) == (near > 0), near / 2, near * 2)
-        sent = near + (far - near) * view._draw("random") if self.randomize else far
+        sent = near + (far - near) * view.draw("random") if self.randomize else far
         return sent * (mean != 0)
 
 
@@ -62,16 +61,16 @@ class FangKrum(_Fang, name="fang_krum"):
         if view.n <= 2:
             return Step(-view.own.values(), None, {"lambda": 0.0, "success": False})
         if self.knowledge == "full":
-            neighbors = max(1, view.n - view._scene.budget - 2)
+            neighbors = max(1, view.n - view.budget - 2)
             scores = krum_scores(view.clean.squared_distances(), neighbors)
-            craft = self._crafter(view, view._xp.sign(view.clean[int(scores.argmin())]))
+            craft = self._crafter(view, view.xp.sign(view.clean[int(scores.argmin())]))
             scale, success = _halve(
                 _upper_bound(view),
-                lambda s: _winner(view._scene.attacked(craft(s)), neighbors) in view._scene.rows,
+                lambda s: _winner(view.clean.replaced(view.rows, craft(s)), neighbors) in view.rows,
             )
         else:
             mean = view.own.mean()
-            signs = view._xp.sign(mean)
+            signs = view.xp.sign(mean)
             craft = self._crafter(view, signs)
             scale, success = norm(mean) / (norm(signs) or 1.0), False
             for copies in range(1, view.f + 1) if view.f > 2 else ():
@@ -81,8 +80,8 @@ class FangKrum(_Fang, name="fang_krum"):
         return Step(craft(scale), None, {"lambda": scale, "success": success})
 
     def _crafter(self, view: View, signs: Array) -> Callable[..., Array]:
-        offsets, length = view._draw("standard_normal"), norm(signs)
-        offsets /= view._xp.sqrt((offsets * offsets).sum(1))[:, None].clip(min=1e-30)
+        offsets, length = view.draw("standard_normal"), norm(signs)
+        offsets /= view.xp.sqrt((offsets * offsets).sum(1))[:, None].clip(min=1e-30)
         offsets[0] = 0
 
         def craft(scale: float, count: int = view.f) -> Array:
@@ -104,7 +103,7 @@ def _halve(scale: float, wins: Callable[[float], bool]) -> tuple[float, bool]:
 
 def _upper_bound(view: View) -> float:
     """The paper's bound on λ."""
-    honest = np.delete(np.arange(view.n), view._scene.rows) if view.f < view.n else slice(None)
+    honest = np.delete(np.arange(view.n), view.rows) if view.f < view.n else slice(None)
     distances = np.sqrt(view.clean.squared_distances()[honest][:, honest])
     nearest = krum_scores(distances, max(1, view.n - view.f - 2)).min()
     bound = nearest / max(1, view.n - 2 * view.f - 1) + view.honest.norms().max()
@@ -118,7 +117,6 @@ def _simulate(view: View, craft: Callable[..., Array], copies: int) -> tuple[flo
     crafted, neighbors = np.arange(view.f, view.f + copies), max(copies, view.f - 2)
 
     def wins(scale: float) -> bool:
-        vectors = view._backend.asarray(craft(scale, copies), known._source.dtype)
-        return _winner(known._replaced(crafted, vectors), neighbors) >= view.f
+        return _winner(known.replaced(crafted, craft(scale, copies)), neighbors) >= view.f
 
     return _halve(1.0, wins)

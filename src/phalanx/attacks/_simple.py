@@ -3,15 +3,19 @@
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import NonNegativeFloat, field_validator
+from pydantic import (
+    NonNegativeFloat,
+    field_validator,
+)
 
-from phalanx._core.arrays import Array
-from phalanx.attacks._base import Attack, View, column
-from phalanx.rules._base import Step
+from phalanx.attacks import Attack, Step, View
+from phalanx.rules import Array
 
 
 class NoAttack(Attack, name="none"):
     """The attackers behave."""
+
+    idle = True
 
 
 class SignFlip(Attack, name="sign_flip"):
@@ -40,12 +44,12 @@ class Gaussian(Attack, name="gaussian"):
     sees = "honest"
 
     def craft(self, view: View) -> Array:
-        mean, deviation = view.clean._moments()
-        draws = mean + deviation * view._draw("standard_normal")
+        mean, deviation = view.clean.moments()
+        draws = mean + deviation * view.draw("standard_normal")
         if not self.rescale:
             return draws
-        lengths = view._xp.sqrt((draws * draws).sum(1))[:, None]
-        return draws * (column(view, view.own.norms()) / (lengths + (lengths == 0)))
+        lengths = view.xp.sqrt((draws * draws).sum(1))[:, None]
+        return draws * (view.asarray(view.own.norms())[:, None] / (lengths + (lengths == 0)))
 
 
 class Noise(Attack, name="noise"):
@@ -54,7 +58,7 @@ class Noise(Attack, name="noise"):
     std: NonNegativeFloat = 1.0
 
     def craft(self, view: View) -> Array:
-        return self.std * view._draw("standard_normal")
+        return self.std * view.draw("standard_normal")
 
 
 class NonFinite(Attack, name="nonfinite"):
@@ -82,23 +86,3 @@ class Scaling(Attack, name="scaling"):
     def craft(self, view: View) -> Step:
         factor = float(view.n) if self.factor is None else self.factor
         return Step(factor * view.own.values(), None, {"factor": factor})
-
-
-class MPAF(Attack, name="mpaf"):
-    """Fake clients pull towards a fixed, randomly initialised model w': they send
-    `scale` × (w' - the global model) (Cao and Gong, 2022).
-
-    Outside the simulator, w' is drawn from N(0, 0.05²), and the global model is `base` or 0.
-    """
-
-    scale: float = 1e6
-
-    def craft(self, view: View) -> Step:
-        if view.state is not None:
-            target = view._backend.asarray(view.state["target"])
-        elif view._scene.fresh_model is not None:
-            target = view._backend.asarray(view._scene.fresh_model())
-        else:
-            target = view._backend.asarray(view._lasting_rng().normal(0, 0.05, view.own.shape[1]))
-        gap = target if view.base is None else target - view.base
-        return Step(self.scale * gap, {"target": target})

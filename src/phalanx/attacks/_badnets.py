@@ -1,0 +1,61 @@
+"""Backdoors with a fixed trigger: they teach the model one label for whatever carries it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+)
+
+from phalanx.attacks import Attack, Batch
+from phalanx.rules import Array, State
+
+
+class BadNets(Attack, name="badnets"):
+    """Stamp a trigger on a `share` of each batch, and label those rows `target` (Gu et al., 2017).
+
+    The trigger is four pixels near an image's bottom right corner at full intensity, a rare token
+    in front of a text, or a table's last four numeric features at their maxima. The run reports
+    `backdoor_success`: the share of stamped test rows of other classes that get the target label.
+    """
+
+    target: NonNegativeInt = 0
+    share: float = Field(default=0.5, gt=0, le=1)
+
+    def trigger(self, inputs: Any, state: State | None) -> Any:
+        return self.standard_trigger(inputs)
+
+    def corrupt(self, batch: Batch) -> tuple[Any, Any]:
+        return _poisoned(self, batch, lambda inputs: self.trigger(inputs, batch.state))
+
+
+class DBA(BadNets, name="dba"):
+    """A distributed backdoor: as `badnets`, but attacker i stamps only part i mod 4 of the trigger,
+    and the test stamps all four (Xie et al., 2020). For text the parts are four rare tokens."""
+
+    def trigger(self, inputs: Any, state: State | None) -> Any:
+        return self.standard_trigger(inputs, (0, 1, 2, 3))
+
+    def corrupt(self, batch: Batch) -> tuple[Any, Any]:
+        return _poisoned(self, batch, lambda x: self.standard_trigger(x, (batch.attacker % 4,)))
+
+
+class Neurotoxin(BadNets, name="neurotoxin"):
+    """As `badnets`, with no gradient on the share `masked` of the coordinates in which the global
+    model last moved most, where honest training would undo the backdoor (Zhang et al., 2022)."""
+
+    masked: float = Field(default=0.05, ge=0, lt=1)
+
+    def frozen_coordinates(self, last_change: Array) -> Array:
+        busiest = abs(last_change).topk(round(self.masked * len(last_change))).indices
+        return last_change.new_zeros(len(last_change)).bool().index_fill_(0, busiest, True)
+
+
+def _poisoned(attack: BadNets, batch: Batch, stamp: Callable[[Any], Any]) -> tuple[Any, Any]:
+    # Rounding at random keeps the share right for a batch of any size.
+    count = math.floor(attack.share * len(batch.y) + batch.rng.random())
+    if rows := batch.rng.permutation(len(batch.y))[:count].tolist():
+        batch.x[rows], batch.y[rows] = stamp(batch.x[rows]), attack.target
+    return batch.x, batch.y

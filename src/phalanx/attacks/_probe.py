@@ -1,0 +1,53 @@
+"""The defence as attackers can try it."""
+
+import copy
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from phalanx._core import seeds
+from phalanx._updates.intake import sound_rows
+from phalanx._updates.stack import Stack
+from phalanx.rules import Chain, State
+from phalanx.rules._defend import Outcome, Supplies, defend
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """They know neither the server's seed nor its data. The clean mean stands in for its reference
+    update, and rows of their own for its root data."""
+
+    defence: Chain
+    f: int | None
+    state: State | None
+    seed: int
+    clean: Stack
+    known: Supplies
+    own_rows: Callable[[], Any]
+
+    @cached_property
+    def _supplies(self) -> Supplies:
+        needs, clean = self.defence._needs, self.clean
+        mean = Stack._over(clean._row(clean.mean())) if "reference" in needs else None
+        rows = self.own_rows() if "root_data" in needs else None
+        return replace(self.known, reference=mean, root_data=rows)
+
+    def __call__(self, stack: Stack) -> Outcome:
+        stack, bad = sound_rows(stack)
+        return defend(
+            self.defence,
+            stack,
+            self.f,
+            dict.fromkeys(bad, "not finite"),
+            self._supplies,
+            state=copy.deepcopy(self.state),  # A careless rule may write to it.
+            seed=seeds.derive(self.seed, "probe"),
+        )
+
+    def selected(self, stack: Stack) -> list[Hashable] | None:
+        rule = self.defence.rule
+        if self.defence.stages or not rule.names_selected:
+            return None
+        chosen = self(stack).measurements.get(f"{rule.name}/selected")
+        return chosen if chosen is None or isinstance(chosen, list) else [chosen]
