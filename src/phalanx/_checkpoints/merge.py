@@ -19,6 +19,7 @@ from phalanx._core.atomic import PathLike
 from phalanx._core.console import progress_bar
 from phalanx._core.state import load_state, save_state
 from phalanx._protocols.aggregate import Aggregation, defend_intake, report
+from phalanx._protocols.supplies import given
 from phalanx._updates.intake import Intake
 from phalanx._updates.tree import BadUpdateError
 from phalanx.errors import PhalanxError
@@ -77,6 +78,7 @@ def aggregate_files(
         key: The entry that holds the weights in each torch file, such as "state_dict".
     """
     defence, f, meter = as_chain(rule), check_f(f), _Meter(progress)
+    defence._require(given(base, None, reference=reference))
     if isinstance(files, str | os.PathLike):
         raise PhalanxError(f"files is a list of paths, not {files!r}.")
     names = [os.fspath(file) for file in files]
@@ -120,7 +122,7 @@ def aggregate_files(
         def add(lo: int, hi: int, total: Floats) -> None:
             values = row.read(lo, hi)[0]
             source.backend.add_squares(source.block(lo, hi), values, scale, total)
-            for k, first, piece in intake.result_pieces(values, (lo, hi), defence.rule._saturates):
+            for k, first, piece in intake.result_pieces(values, (lo, hi), defence.rule.saturates):
                 put(intake.layout._vector[k].path, first, piece)
             advance(hi - lo)
 
@@ -189,7 +191,7 @@ def _amount(size: float) -> str:
 
 def _announce_memory(defence: Chain, n: int, d: int, out: Path) -> None:
     needs = {
-        link.name: link._memory(size, d)
+        link.name: link.memory_needed(size, d)
         for link, size in zip(defence._links, defence._sizes(n), strict=True)
     }
     if out.suffix.lower() in writing.FILES[1:]:

@@ -13,18 +13,36 @@ from phalanx._core.arrays import Indices
 Kind = Literal["image", "table", "text"]
 
 
+def tenths(targets: NDArray[Any]) -> Indices:
+    """Which tenth of the targets each lies in, from 0. A small set gets fewer and wider parts."""
+    parts = min(10, max(len(targets) // 5, 1))
+    return np.searchsorted(
+        np.quantile(targets, np.arange(1, parts) / parts, method="lower"), targets
+    )
+
+
 @dataclass(frozen=True)
 class Split:
     """`x` holds images (N × C × H × W, uint8 or float32), table rows, or tokens (int64)."""
 
     x: NDArray[Any]
-    y: Indices
+    y: NDArray[Any]
+    """Class numbers, or standardised targets (float32)."""
     users: NDArray[Any] | None = None
     tasks: Indices | None = None
     """The task of each row, where the data came as a sequence of files."""
+    rows: Indices | None = None
+    """Each row's place in the data as it was given, before any was left or held out."""
+    given: int = 0
+    """How many rows were given."""
 
     def __len__(self) -> int:
         return len(self.y)
+
+    @cached_property
+    def strata(self) -> Indices:
+        """What splits and partitions go by: the classes, or the tenths of a numeric target."""
+        return tenths(self.y) if self.y.dtype.kind == "f" else self.y
 
 
 @dataclass(frozen=True)
@@ -33,6 +51,7 @@ class Data:
     train: Split
     test: Split
     classes: tuple[str, ...]
+    """None of them, where the targets are numbers."""
     validation: Split | None = None
     surrogate: NDArray[Any] | None = None
     encoding: dict[str, Any] = field(default_factory=dict)
@@ -51,11 +70,17 @@ class Data:
         """How many token numbers there are; 0 unless this is text."""
         return int(self.encoding.get("size", 0))
 
+    @property
+    def target_scale(self) -> tuple[float, float]:
+        """The mean and deviation that a numeric target was standardised by."""
+        return self.encoding["target"]["mean"], self.encoding["target"]["std"]
+
     @cached_property
     def digest(self) -> str:
         """The same for the same numbers, wherever they were read from."""
         numeric = self.encoding.get("numeric")
         digest = hashlib.sha256(repr((self.kind, self.classes, self.tokens, numeric)).encode())
+        digest.update(b"" if self.classes else repr(self.target_scale).encode())
         parts: list[Any] = [self.surrogate]
         for split in filter(None, (self.train, self.test, self.validation)):
             parts += [split.x, split.y, split.users, split.tasks]
@@ -75,4 +100,4 @@ class Data:
             "class_names": list(self.classes),
             "shape": list(self.shape),
             "notes": list(self.notes),
-        }
+        } | ({} if self.classes else {"target": self.encoding["target"]})

@@ -22,6 +22,7 @@ def tidy(raw: Raw, notes: list[str]) -> Raw:
     column = Column.of(raw.labels)
     what = f"The label column {raw.label!r} of {raw.source}" if raw.label else f"{raw.source}'s y"
     mend = " Name the right one with --label-column." if raw.label else ""
+    mend += " To predict a number, give --objective regression." if column.numeric else ""
     missing = column.missing & (column.values != "-")
     if 2 * column.counts[missing].sum() > len(raw):
         raise PhalanxError(f"{what} is empty in most rows.{mend}")

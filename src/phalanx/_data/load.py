@@ -10,11 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phalanx._core import seeds
-from phalanx._core.component import resolve
 from phalanx._core.config import Config
-from phalanx._data import labels, readers
-from phalanx._data.dataset import Data, Kind, Split
-from phalanx._data.partitions import Scheme
+from phalanx._data import labels, readers, targets
+from phalanx._data.dataset import Data, Kind, Split, tenths
+from phalanx._data.partitions import as_partition
 from phalanx._data.raw import Options, Parts, Raw
 from phalanx._data.tasks import task_sources
 from phalanx.errors import PhalanxError, warn
@@ -59,18 +58,19 @@ class Loader:
         self._read: dict[Any, tuple[list[Parts], list[str], str]] = {}
         self._encoded: dict[Any, Data] = {}
 
-    def load(self, config: Config) -> Data:
-        column = getattr(resolve(Scheme, config.partition), "column", None)
-        key = (column, *(identity(getattr(config, name)) for name in _READING))
+    def load(self, config: Config, numeric: bool = False) -> Data:
+        """`numeric` labels are targets to predict, not classes."""
+        column = as_partition(config.partition)._user_column
+        key = (column, numeric, *(identity(getattr(config, name)) for name in _READING))
         if key not in self._read:
-            self._read[key] = _read(config, column)
+            self._read[key] = _read(config, column, numeric)
         tasks, notes, origin = self._read[key]
         drawn = _fraction(config) or any("test" not in parts for parts in tasks)
         key = (key, drawn and config.seed + 1, *(identity(getattr(config, n)) for n in _ENCODING))
         if key not in self._encoded:
             notes = list(notes)
             tasks = [_split(parts, k, config, notes) for k, parts in enumerate(tasks)]
-            self._encoded[key] = replace(_encode(tasks, config, notes), origin=origin)
+            self._encoded[key] = replace(_encode(tasks, config, notes, numeric), origin=origin)
         return self._encoded[key]
 
 
@@ -82,7 +82,9 @@ def _fraction(config: Config) -> float | None:
     return config.validation
 
 
-def _read(config: Config, user_column: str | int | None) -> tuple[list[Parts], list[str], str]:
+def _read(
+    config: Config, user_column: str | int | None, numeric: bool
+) -> tuple[list[Parts], list[str], str]:
     sources, tests = task_sources(config.tasks), task_sources(config.test_tasks)
     if sources is None and config.test_tasks is not None:
         raise PhalanxError("test_tasks goes with tasks that are given as files.")
@@ -98,6 +100,7 @@ def _read(config: Config, user_column: str | int | None) -> tuple[list[Parts], l
         header=config.header,
         encoding=config.encoding,
         image_size=config.image_size,
+        numeric=numeric,
     )
 
     def part(source: Any, name: str, options: Options) -> Raw:
@@ -110,6 +113,8 @@ def _read(config: Config, user_column: str | int | None) -> tuple[list[Parts], l
         if "train" not in parts:
             parts["train"] = parts.pop("validation" if "validation" in parts else "test")
             options.notes.append(f"With no training part, {parts['train'].source} is trained on.")
+        count = len(parts["train"])
+        parts["train"] = replace(parts["train"], rows=np.arange(count), given=count)
         options = options.matching(parts["train"])
         if test is not None:
             parts["test"] = part(test, "test", options)
@@ -118,7 +123,8 @@ def _read(config: Config, user_column: str | int | None) -> tuple[list[Parts], l
         tasks[0]["validation"] = part(config.validation, "validation", options)
     if config.surrogate is not None:
         tasks[0]["surrogate"] = part(config.surrogate, "train", replace(options, labelled=False))
-    tidy = [{name: labels.tidy(raw, options.notes) for name, raw in t.items()} for t in tasks]
+    clean = targets.tidy if numeric else labels.tidy
+    tidy = [{name: clean(raw, options.notes) for name, raw in t.items()} for t in tasks]
     return tidy, options.notes, _checksum([raw for parts in tidy for raw in parts.values()])
 
 
@@ -140,7 +146,8 @@ def _split(parts: Parts, task: int, config: Config, notes: list[str]) -> Parts:
             continue
         train = parts["train"]
         assert train.labels is not None
-        rows = labels.held_out(train.labels, share, seeds.stream(config.seed, name, task))
+        strata = tenths(train.labels) if train.labels.dtype.kind == "f" else train.labels
+        rows = labels.held_out(strata, share, seeds.stream(config.seed, name, task))
         if not len(rows):
             raise PhalanxError(
                 f"{train.source} has one row of each class, so none can be held out for the "
@@ -175,7 +182,7 @@ class _Arrays:
         return np.pad(x, [(0, 0), (0, 0), *[(self.pad, self.pad)] * 2]) if self.pad else x
 
 
-def _encode(tasks: list[Parts], config: Config, notes: list[str]) -> Data:
+def _encode(tasks: list[Parts], config: Config, notes: list[str], numeric: bool) -> Data:
     groups = {
         name: [(k, parts[name]) for k, parts in enumerate(tasks) if name in parts]
         for name in ("train", "test", "validation", "surrogate")
@@ -191,9 +198,13 @@ def _encode(tasks: list[Parts], config: Config, notes: list[str]) -> Data:
 
         encoder = features.fit([raw for _, raw in groups["train"]], config, notes)
     surrogate = [encoder.encode(raw) for _, raw in groups.pop("surrogate")]
-    classes, numbers = labels.number(raws)
-    for doubt in labels.doubts(classes, numbers):
-        warn(doubt)
+    classes: tuple[str, ...] = ()
+    if numeric:
+        encoder.encoding["target"], numbers = targets.standardise(raws, notes)
+    else:
+        classes, numbers = labels.number(raws)
+        for doubt in labels.doubts(classes, numbers):
+            warn(doubt)
     splits = {}
     for name, group in filter(lambda item: item[1], groups.items()):
         users = [raw.users for _, raw in group if raw.users is not None]
@@ -202,8 +213,11 @@ def _encode(tasks: list[Parts], config: Config, notes: list[str]) -> Data:
             _joined([numbers.pop(0) for _ in group]),
             _joined(users) if len(users) == len(group) else None,
             _joined([np.full(len(raw), k) for k, raw in group]) if len(tasks) > 1 else None,
+            group[0][1].rows if len(tasks) == 1 else None,
+            group[0][1].given,
         )
-    unseen = [classes[c] for c in np.setdiff1d(splits["test"].y, splits["train"].y)]
+    untrained = np.setdiff1d(splits["test"].y, splits["train"].y) if classes else ()
+    unseen = [classes[c] for c in untrained]
     if unseen:
         notes.append(f"{len(unseen)} classes of the test set are never trained on: {unseen[:10]}.")
     if len(classes) == 1:

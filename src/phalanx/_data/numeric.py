@@ -40,7 +40,9 @@ def from_arrays(
         raise PhalanxError(f"{source} holds no rows.")
     if y is None and options.labelled:
         raise PhalanxError(f"{source} holds no labels.")
-    labels = _labels(source, arrays.to_host(y), len(x)) if options.labelled else None
+    labels = (
+        _labels(source, arrays.to_host(y), len(x), options.numeric) if options.labelled else None
+    )
     if users is not None:
         users = _labels(source, np.asarray(users), len(x)).astype(str)
     if names is not None:
@@ -50,15 +52,17 @@ def from_arrays(
     return Raw(source, _inputs(source, x, options), labels, None, None, names, users)
 
 
-def _labels(source: str, y: NDArray[Any], count: int) -> NDArray[Any]:
+def _labels(source: str, y: NDArray[Any], count: int, numeric: bool = False) -> NDArray[Any]:
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]
-    elif y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+    elif y.ndim == 2 and not numeric and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
         y = y.argmax(axis=1)
     if y.shape != (count,):
         raise PhalanxError(
             f"{source} has {count:,} rows, but labels of shape {y.shape}: give one for each row."
         )
+    if numeric and arrays.is_numeric(arrays.dtype_of(y)):
+        return y.astype(np.float64)
     if y.dtype.kind in "biu":
         return y.astype(np.int64)
     return strings([v.decode() if isinstance(v, bytes) else str(v) for v in y.tolist()])

@@ -1,7 +1,8 @@
 """Dividing a training set among clients."""
 
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,28 +11,54 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from phalanx._core import arrays, seeds
 from phalanx._core.arrays import Indices
 from phalanx._core.component import Component, resolve
+from phalanx._data.dataset import Split
 from phalanx.errors import PhalanxError
 
 _LEAST = 10
 Rng = np.random.Generator
 
 
-class Scheme(Component):
+class Partition(Component):
+    """A way to divide the training rows among clients. Override `split`."""
+
+    shares_rows: ClassVar[bool] = False
+    """Whether every client holds all the rows, so that there may be more clients than rows."""
     _family = "partition"
 
-    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
-        """`labels` run from 0 without gaps."""
-        raise NotImplementedError
+    def split(self, labels: Indices, clients: int, rng: Rng) -> Sequence[ArrayLike]:
+        """Each client's positions in `labels`, which run from 0 without gaps. A numeric target
+        counts by its tenths."""
+        raise PhalanxError(f"The partition {self.name} must define split.")
+
+    @property
+    def _user_column(self) -> str | int | None:
+        return None
+
+    @property
+    def _lists(self) -> Any:
+        """The rows themselves, where no spec describes them."""
+        return None
+
+    def _clients(self, asked: int | None, train: Split) -> int:
+        return asked or 20
+
+    def _deal(
+        self, train: Split, rows: Indices, clients: int, seed: int, task: int
+    ) -> list[Indices]:
+        """Each client's share of `rows`, which are one task's."""
+        seed = seeds.derive(seed, task) if task else seed
+        parts = partition(train.strata[rows], self, clients=clients, seed=seed)
+        return [rows] * clients if self.shares_rows else [rows[part] for part in parts]
 
 
-class IID(Scheme, name="iid"):
+class IID(Partition, name="iid"):
     """Shuffle, and cut into parts that differ by at most one row."""
 
     def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
         return np.array_split(rng.permutation(len(labels)), clients)
 
 
-class Shards(Scheme, name="shards"):
+class Shards(Partition, name="shards"):
     """Sort by label, cut into shards, and deal `per_client` to each (McMahan et al., 2017)."""
 
     per_client: PositiveInt = 2
@@ -49,7 +76,7 @@ class Shards(Scheme, name="shards"):
         return [np.concatenate([shards[k] for k in hand]) for hand in hands]
 
 
-class Dirichlet(Scheme, name="dirichlet"):
+class Dirichlet(Partition, name="dirichlet"):
     """Divide each class by shares drawn from Dirichlet(`alpha`): the smaller, the more uneven
     (Yurochkin et al., 2019). Clients under 10 rows are topped up from the largest."""
 
@@ -62,7 +89,7 @@ class Dirichlet(Scheme, name="dirichlet"):
         return _topped_up(owners, clients, _LEAST, rng)
 
 
-class Bias(Scheme, name="bias"):
+class Bias(Partition, name="bias"):
     """Clients form one group for each class. A row goes to its class's group with probability `q`,
     and otherwise to any other (Fang et al., 2020). q = 1 / classes is IID."""
 
@@ -82,7 +109,7 @@ class Bias(Scheme, name="bias"):
         return _topped_up(owners, clients, 1, rng)
 
 
-class Quantity(Scheme, name="quantity"):
+class Quantity(Partition, name="quantity"):
     """IID rows in amounts drawn from Dirichlet(`alpha`), at least 10 each (Li et al., 2022)."""
 
     alpha: PositiveFloat = 0.5
@@ -92,8 +119,10 @@ class Quantity(Scheme, name="quantity"):
         return _topped_up(owners, clients, _LEAST, rng)
 
 
-class Full(Scheme, name="full"):
+class Full(Partition, name="full"):
     """Every client holds the whole training set."""
+
+    shares_rows = True
 
     def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
         rows = np.arange(len(labels))
@@ -101,7 +130,7 @@ class Full(Scheme, name="full"):
         return [rows] * clients
 
 
-class Natural(Scheme, name="natural"):
+class Natural(Partition, name="natural"):
     """One client for each user in the file, or for each value of a table's `column`. With fewer
     clients than users, whole users are dealt out at random."""
 
@@ -113,6 +142,97 @@ class Natural(Scheme, name="natural"):
             raise PhalanxError(f"There are more clients ({clients:,}) than users ({users:,}).")
         owners = np.arange(users) if clients == users else rng.permutation(users) % clients
         return _grouped(owners[labels], clients)
+
+    @property
+    def _user_column(self) -> str | int | None:
+        return self.column
+
+    def _clients(self, asked: int | None, train: Split) -> int:
+        if train.users is None:
+            raise PhalanxError(
+                "The partition natural needs users: a LEAF file, or a table's column, as in "
+                "natural(column='site')."
+            )
+        return asked or len(np.unique(train.users))
+
+    def _deal(
+        self, train: Split, rows: Indices, clients: int, seed: int, task: int
+    ) -> list[Indices]:
+        """A user is the same client in every task."""
+        assert train.users is not None
+        kept = np.isin(np.arange(len(train)), rows)
+        return [p[kept[p]] for p in partition(train.users, self, clients=clients, seed=seed)]
+
+
+class Listed(Partition):
+    """The user's own lists of rows. They count in the data as it was given, so a row that is then
+    held out leaves its client, and no other takes its number."""
+
+    parts: Any
+
+    @property
+    def _lists(self) -> Any:
+        return self.parts
+
+    def __str__(self) -> str:
+        return f"<{len(self.parts)} lists of rows>"
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        return list(self.parts)
+
+    def _clients(self, asked: int | None, train: Split) -> int:
+        if asked not in (None, len(self.parts)):
+            raise PhalanxError(
+                f"The partition lists {len(self.parts)} clients, but clients={asked}."
+            )
+        return len(self.parts)
+
+    def _deal(
+        self, train: Split, rows: Indices, clients: int, seed: int, task: int
+    ) -> list[Indices]:
+        if train.rows is None:
+            raise PhalanxError("Lists of rows count in one data set, not in a file for each task.")
+        places = np.full(train.given, -1)
+        places[train.rows[rows]] = rows
+        parts = [places[part] for part in _checked(self, self.parts, clients, train.given)]
+        parts = [part[part >= 0] for part in parts]
+        for client, part in enumerate(self.parts):
+            if not len(parts[client]) and not np.isin(part, train.rows).any():
+                raise PhalanxError(f"Every row of client {client} is held out: give test_data.")
+        return parts
+
+
+def is_listed(given: object) -> bool:
+    """Whether this is one client's rows after another's, and not a grid of partitions."""
+    if not isinstance(given, list | tuple | np.ndarray) or not len(given):
+        return False
+    first = given[0]
+    if isinstance(first, list | tuple | range):
+        return all(isinstance(row, numbers.Real) for row in first)
+    return getattr(first, "ndim", None) == 1
+
+
+def as_partition(given: Any) -> Partition:
+    return Listed(parts=given) if is_listed(given) else resolve(Partition, given)
+
+
+def _checked(scheme: Partition, parts: Any, clients: int, rows: int) -> list[Indices]:
+    if not isinstance(parts, Sequence | np.ndarray) or len(parts) != clients:
+        raise PhalanxError(f"{scheme} must give a list of rows for each of {clients} clients.")
+    found = [arrays.to_host(part) for part in parts]
+    for client, part in enumerate(found):
+        if not part.size:
+            raise PhalanxError(f"The partition {scheme} gives client {client} no rows.")
+        if (
+            part.ndim != 1
+            or part.dtype.kind not in "iu"
+            or not 0 <= part.min() <= part.max() < rows
+        ):
+            raise PhalanxError(
+                f"The partition {scheme} must give row numbers from 0 to {rows - 1:,}, but client "
+                f"{client} has {part.dtype} values from {part.min()} to {part.max()}."
+            )
+    return [np.sort(part).astype(np.int64) for part in found]
 
 
 def _grouped(owners: Indices, count: int) -> list[Indices]:
@@ -152,12 +272,12 @@ def partition(labels: ArrayLike, scheme: Any, *, clients: int, seed: int = 0) ->
     >>> [len(rows) for rows in partition([0, 1, 0, 1, 0], "iid", clients=2)]
     [3, 2]
     """
-    chosen, values = resolve(Scheme, scheme), arrays.to_host(labels)
+    chosen, values = as_partition(scheme), arrays.to_host(labels)
     if values.ndim != 1:
         raise PhalanxError(f"labels must hold one label a row, not shape {values.shape}.")
     if isinstance(clients, bool) or not isinstance(clients, numbers.Integral) or clients < 1:
         raise PhalanxError(f"clients must be a whole number from 1 up, not {clients!r}.")
-    if not len(values) or (clients > len(values) and not isinstance(chosen, Full)):
+    if not len(values) or (clients > len(values) and not chosen.shares_rows):
         raise PhalanxError(
             f"There are more clients ({clients:,}) than training rows ({len(values):,}). "
             "Use fewer clients."
@@ -165,5 +285,5 @@ def partition(labels: ArrayLike, scheme: Any, *, clients: int, seed: int = 0) ->
     values = values.astype(str) if values.dtype == object else values
     codes = np.unique(values, return_inverse=True)[1].astype(np.int64)
     rng = seeds.stream(seeds.check_seed(seed), "partition")
-    parts = chosen.split(codes, int(clients), rng)
-    return parts if isinstance(chosen, Full) else [np.sort(part) for part in parts]
+    parts: Any = chosen.split(codes, int(clients), rng)
+    return list(parts) if chosen.shares_rows else _checked(chosen, parts, int(clients), len(codes))

@@ -24,12 +24,15 @@ class Raw:
     layout: tuple[str, ...] = ()
     """Every column of a table's file, the label's included."""
     label: str | None = None
+    rows: Indices | None = None
+    """Each row's place among those that were read."""
+    given: int = 0
 
     def __len__(self) -> int:
         return len(self.x)
 
     def take(self, rows: NDArray[Any]) -> "Raw":
-        parts = {name: getattr(self, name) for name in ("x", "labels", "lines", "users")}
+        parts = {name: getattr(self, name) for name in ("x", "labels", "lines", "users", "rows")}
         return replace(self, **{k: v[rows] for k, v in parts.items() if v is not None})
 
     def where(self, row: int) -> str:
@@ -51,6 +54,8 @@ class Options:
     encoding: str | None = None
     image_size: int | None = None
     labelled: bool = True
+    numeric: bool = False
+    """Whether the labels are numbers to predict, not classes."""
     like: Raw | None = None
     """The training rows, which these must match."""
     notes: list[str] = field(default_factory=list)

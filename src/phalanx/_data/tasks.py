@@ -16,6 +16,10 @@ from phalanx.errors import PhalanxError
 class Sequencing(Component):
     _family = "task sequence"
 
+    def groups(self, classes: int, seed: int) -> list[Indices]:
+        """The classes of each task."""
+        raise NotImplementedError
+
 
 class Classes(Sequencing, name="classes"):
     """Cut one data set into tasks of `per_task` classes each, the last of them perhaps short, or
@@ -41,7 +45,7 @@ class Classes(Sequencing, name="classes"):
 
 def task_sources(given: Any) -> list[Any] | None:
     """The data of each task, or None if `given` is a spec or nothing."""
-    if given is None or isinstance(given, Classes):
+    if given is None or isinstance(given, Sequencing):
         return None
     if isinstance(given, list | tuple):
         return list(given)
@@ -50,7 +54,7 @@ def task_sources(given: Any) -> list[Any] | None:
     return [given]
 
 
-def class_tasks(given: Any) -> Classes | None:
+def class_tasks(given: Any) -> Sequencing | None:
     if given is None or task_sources(given) is not None:
         return None
-    return resolve(Classes, given)
+    return resolve(Sequencing, given)

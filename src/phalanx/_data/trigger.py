@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from phalanx._data.dataset import Data
+from phalanx._data.dataset import Data, Split
+from phalanx.errors import PhalanxError
 
 PARTS = 4
 _CORNER = ((4, 2), (3, 3), (2, 4), (2, 2))
@@ -18,6 +19,13 @@ class Trigger:
 
     def __init__(self, data: Data) -> None:
         self.data = data
+
+    @classmethod
+    def of_images(cls, shape: tuple[int, ...]) -> "Trigger":
+        if len(shape) != 4:
+            raise PhalanxError("Outside a run, the standard trigger is for N × C × H × W images.")
+        blank = Split(np.zeros((1, *shape[1:]), np.uint8), np.zeros(1, np.int64))
+        return cls(Data("image", blank, blank, ()))
 
     def stamp(self, x: Any, parts: tuple[int, ...] | None) -> Any:
         """Write some parts into a tensor of rows. None is the whole trigger of `badnets`, which

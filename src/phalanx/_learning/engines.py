@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 
+from phalanx._learning.building import seeded
 from phalanx._learning.dropout import KeyedDropout
-from phalanx._learning.network import Network, seeded
+from phalanx._learning.network import Network, Weights
+from phalanx._learning.objectives import Objective
 from phalanx.errors import PhalanxError
 
 TEMPERATURE = 2.0
@@ -23,7 +25,7 @@ class Minibatch(NamedTuple):
     x: Tensor
     y: Tensor
     weight: Tensor
-    """What multiplies each row's cross-entropy."""
+    """What multiplies each row's loss."""
     used: Tensor
     """False on padding."""
     keys: Tensor
@@ -33,31 +35,32 @@ class Minibatch(NamedTuple):
     taught: Tensor | None = None
     """The classes that `soft` is over; the same for all clients."""
 
-    def loss(self, logits: Tensor, client: int | slice = slice(None)) -> Tensor:
-        """The total over the clients. `logits` may cover only the rows in use."""
-        rows: Any = (client, self.used[client]) if logits.dim() == 2 else client
-        errors = F.cross_entropy(logits.flatten(0, -2), self.y[rows].flatten(), reduction="none")
+    @classmethod
+    def whole(cls, x: Tensor, y: Tensor) -> "Minibatch":
+        """Without padding, and with every row's loss at full weight."""
+        ones = torch.ones(y.shape, dtype=torch.int64, device=y.device)
+        return cls(x, y, ones.float(), ones.bool(), ones[:, 0])
+
+    def loss(self, objective: Objective, outputs: Tensor, client: int | None = None) -> Tensor:
+        """The total over the clients; or one client's, from the outputs of its rows in use."""
+        rows: Any = slice(None) if client is None else (client, self.used[client])
+        flat = outputs.flatten(0, 1) if client is None else outputs
+        errors = objective._losses(flat, self.y[rows].flatten())
+        if client is None and not errors.dim():  # A mean over the rows would mix the clients.
+            busy = [(i, used) for i, used in enumerate(self.used) if used.any()]
+            return sum((self.loss(objective, outputs[i, u], i) for i, u in busy), 0 * errors)
         total = (errors * self.weight[rows].flatten()).sum()
         if self.soft is not None:
-            student = F.log_softmax(logits[..., self.taught] / TEMPERATURE, dim=-1)
+            student = F.log_softmax(outputs[..., self.taught] / TEMPERATURE, dim=-1)
             total = total - (self.soft[rows] * student).sum()
         return total
-
-
-class Local(NamedTuple):
-    """k clients' own tensors. Forward passes update the buffers in place."""
-
-    weights: Tensor
-    counters: dict[str, Tensor]
 
 
 class Loop:
     """One client after another. It serves any model."""
 
-    name = "loop"
-
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    def __init__(self, network: Network, objective: Objective) -> None:
+        self.network, self.objective = network, objective
         self.dropout = False
         self.training = True
         self.pads = any(isinstance(layer, nn.Embedding) for layer in network.module.modules())
@@ -66,10 +69,9 @@ class Loop:
         batch_norm = nn.modules.batchnorm._BatchNorm
         self.mixes_rows = any(isinstance(layer, batch_norm) for layer in network.module.modules())
 
-    def add(
-        self, out: Tensor, beta: float, alpha: float, batch: Minibatch, local: Local | None
-    ) -> None:
-        """out ← beta × out + alpha × gradients, at each client's weights or at the global ones."""
+    def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
+        """out ← beta × out + alpha × gradients, at shared weights or at each client's own,
+        whose buffers the forward pass then updates in place."""
         for i in range(len(out)):
             x = batch.x[i][batch.used[i]]
             count = len(x)
@@ -78,27 +80,26 @@ class Loop:
                 continue
             if count == 1 and self.mixes_rows:  # BatchNorm refuses a batch of one.
                 x = torch.cat([x, x])
-            tensors = self._tensors(local, i)
+            tensors = self._tensors(at, i)
             lent = seeded(int(batch.keys[i]), device=x.device) if self.draws else None
             with torch.enable_grad(), lent or contextlib.nullcontext():
-                loss = batch.loss(self._forward(tensors, x, batch.keys[i])[:count], i)
+                loss = batch.loss(
+                    self.objective, self._forward(tensors, x, batch.keys[i])[:count], i
+                )
             self._backward(loss, tensors, out[i], beta, alpha)
-            self._keep_buffers(tensors, local, i)
+            self._keep_buffers(tensors, at, i)
 
     def _forward(self, tensors: dict[str, Tensor], x: Tensor, key: Tensor) -> Tensor:
         with KeyedDropout(key) if self.dropout or self.pads else contextlib.nullcontext():
             return self.network.call(tensors, x, self.training)
 
-    def _tensors(
-        self, local: Local | None, client: int | slice, count: int = 0
-    ) -> dict[str, Tensor]:
+    def _tensors(self, at: Weights, client: int | slice, count: int = 0) -> dict[str, Tensor]:
         network = self.network
-        if local is None:
-            found = network.views(network.flat) | network.counters
+        found = network.tensors(at)
+        if at.shared:
             found = {k: v.expand(count, *v.shape) if count else v for k, v in found.items()}
         else:
-            found = network.views(local.weights[client])
-            found |= {name: values[client] for name, values in local.counters.items()}
+            found = {name: values[client] for name, values in found.items()}
         # `.data` has a version counter of its own; other threads write to other rows of the base.
         trained = {name: found.pop(name).data.requires_grad_() for name in network.trained}
         return trained | {name: buffer.clone() for name, buffer in found.items()}
@@ -112,34 +113,29 @@ class Loop:
             dense = gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
             _blend(view, beta, alpha, dense)
 
-    def _keep_buffers(
-        self, tensors: dict[str, Tensor], local: Local | None, client: int | slice
-    ) -> None:
-        if local is None or len(tensors) == len(self.network.trained):
+    def _keep_buffers(self, tensors: dict[str, Tensor], at: Weights, client: int | slice) -> None:
+        if at.shared or not self.network.buffered:
             return
-        own = self.network.views(local.weights[client])
-        own |= {name: values[client] for name, values in local.counters.items()}
+        own = self.network.tensors(at)
         for name in own.keys() - set(self.network.trained):
-            own[name].copy_(tensors[name])
+            own[name][client].copy_(tensors[name])
 
 
 class Vectorised(Loop):
     """All clients in one pass, through `torch.vmap`."""
 
-    name = "batched"
-
-    def add(
-        self, out: Tensor, beta: float, alpha: float, batch: Minibatch, local: Local | None
-    ) -> None:
+    def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
         # Padding would enter BatchNorm's statistics, and idle clients would update their buffers.
-        stateful = self.mixes_rows or len(self.network.flat) > self.network.size
+        stateful = self.mixes_rows or self.network.layout.size > self.network.size
         if len(out) == 1 or (stateful and (batch.used.shape[1] == 1 or not batch.used.all())):
-            return super().add(out, beta, alpha, batch, local)
-        tensors = self._tensors(local, slice(None), len(out))
+            return super().add(out, beta, alpha, batch, at)
+        tensors = self._tensors(at, slice(None), len(out))
         with torch.enable_grad():
-            loss = batch.loss(torch.vmap(self._forward)(tensors, batch.x, batch.keys))
+            loss = batch.loss(
+                self.objective, torch.vmap(self._forward)(tensors, batch.x, batch.keys)
+            )
         self._backward(loss, tensors, out, beta, alpha)
-        return self._keep_buffers(tensors, local, slice(None))
+        return self._keep_buffers(tensors, at, slice(None))
 
 
 class Layerwise(Vectorised):
@@ -165,22 +161,27 @@ class Layerwise(Vectorised):
             return False
         return type(layer) in cls.LAYERS and not getattr(layer, "inplace", False)
 
-    def add(
-        self, out: Tensor, beta: float, alpha: float, batch: Minibatch, local: Local | None
-    ) -> None:
-        if local is not None:
-            return super().add(out, beta, alpha, batch, local)
-        k, x = len(out), batch.x.flatten(0, 1)
+    def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
+        if not at.shared:
+            return super().add(out, beta, alpha, batch, at)
+        k, x = len(out), self.network.call.prepare(batch.x).flatten(0, 1)
+        tensors = self.network.views(at.flat)
         layers, outputs = [], []
         with torch.enable_grad():
             for name, layer in self.network.module.named_children():
+                if not isinstance(layer, nn.Linear | nn.Conv2d):
+                    x = layer(x)
+                    continue
+                own = tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
                 if isinstance(layer, nn.Conv2d):
-                    x = x.contiguous(memory_format=torch.channels_last)
-                before, x = x, layer(x)
-                if isinstance(layer, nn.Linear | nn.Conv2d):
-                    layers.append((name, layer, before.detach()))
-                    outputs.append(x.requires_grad_())
-            errors = torch.autograd.grad(batch.loss(x.view(k, -1, x.shape[-1])), outputs)
+                    before = x.contiguous(memory_format=torch.channels_last)
+                    x = layer._conv_forward(before, *own)
+                else:
+                    before, x = x, F.linear(x, *own)
+                layers.append((name, layer, before.detach()))
+                outputs.append(x.requires_grad_())
+            loss = batch.loss(self.objective, x.unflatten(0, (k, -1)))
+            errors = torch.autograd.grad(loss, outputs)
         views = self.network.views(out)
         for (name, layer, before), error in zip(layers, errors, strict=True):
             weights = views[f"{name}.weight"]
@@ -192,13 +193,31 @@ class Layerwise(Vectorised):
                 weights.baddbmm_(error.transpose(1, 2), inputs, beta=beta, alpha=alpha)
                 biases = error.sum(1)
             else:
-                for own, inputs, part in zip(weights, before.chunk(k), error.chunk(k), strict=True):
+                for row, inputs, part in zip(weights, before.chunk(k), error.chunk(k), strict=True):
                     shape = layer.stride, layer.padding, layer.dilation, layer.groups
-                    _blend(own, beta, alpha, conv2d_weight(inputs, own.shape, part, *shape))
+                    _blend(row, beta, alpha, conv2d_weight(inputs, row.shape, part, *shape))
                 biases = error.permute(0, 2, 3, 1).reshape(k, -1, error.shape[1]).sum(1)
             if layer.bias is not None:
                 _blend(views[f"{name}.bias"], beta, alpha, biases)
         return None
+
+
+class OwnLoss(Loop):
+    """Gradients of any function of a client's weight vector and its batch."""
+
+    def __init__(self, like: Loop, loss: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor]) -> None:
+        super().__init__(like.network, like.objective)
+        self.loss, self.draws = loss, True
+
+    def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
+        for i, used in enumerate(batch.used):
+            gradient = None
+            if used.any():
+                with torch.enable_grad(), seeded(int(batch.keys[i]), device=out.device):
+                    weights = (at.flat if at.shared else at.flat[i]).clone().requires_grad_()
+                    value = self.loss(weights, (batch.x[i][used], batch.y[i][used]))
+                    gradient = torch.autograd.grad(value, weights)[0][: out.shape[1]]
+            _blend(out[i], beta, alpha, gradient)
 
 
 def _blend(out: Tensor, beta: float, alpha: float, gradient: Tensor | None) -> None:
@@ -220,27 +239,28 @@ def tried(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         ) from error
 
 
-def choose(network: Network, trial: Minibatch, classes: int, batched: bool) -> tuple[Loop, str]:
+def choose(
+    network: Network, objective: Objective, trial: Minibatch, classes: int, batched: bool
+) -> tuple[Loop, str]:
     """The fastest engine that runs this model on a trial batch, and why if that is the loop."""
-    loop = Loop(network)
+    loop, first = Loop(network, objective), network.first
     x, watcher = trial.x[0], KeyedDropout(trial.keys[0])
     with seeded(0, device=x.device):
         before = _generator_state(x.device)
         with watcher:
-            logits = tried(lambda rows: network.call(loop._tensors(None, 0), rows, True), x)
+            logits = tried(lambda rows: network.call(loop._tensors(first, 0), rows, True), x)
         draws = not torch.equal(before, _generator_state(x.device))
-    shape = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-    if len(shape) != 2 or shape[0] != len(x) or int(shape[1]) < classes:
-        raise PhalanxError(f"The model must return {len(x)} × {classes} logits here, not {shape}.")
-    fast = (Layerwise if Layerwise.serves(network) else Vectorised)(network)
+    objective._check_outputs(logits, len(x), classes)
+    objective._losses(logits, trial.y[0])
+    fast = (Layerwise if Layerwise.serves(network) else Vectorised)(network, objective)
     loop.draws, loop.dropout, fast.dropout = draws, watcher.calls > 0, watcher.calls > 0
     if not batched or draws:
         return loop, "it draws random numbers other than dropout's" if batched else ""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", message=".*batching rule.*")
-            out = network.flat.new_empty(len(trial.x), network.size)
-            Vectorised.add(fast, out, 0.0, 1.0, trial, None)
+            out = first.flat.new_empty(len(trial.x), network.size)
+            Vectorised.add(fast, out, 0.0, 1.0, trial, first)
     except Exception as error:  # vmap has many ways to refuse a model.
         return loop, f"torch.vmap refuses it ({str(error).strip().splitlines()[0][:120]})"
     return fast, ""

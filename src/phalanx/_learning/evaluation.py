@@ -1,70 +1,54 @@
-"""Measuring the global model, and the defence's judgement."""
+"""Measuring a model on rows that nobody trains on."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
-from phalanx._core.arrays import Floats, Indices
 from phalanx._data.dataset import Split
 from phalanx._learning.feed import Feed
-from phalanx._learning.network import Network
+from phalanx._learning.network import Network, Weights
+from phalanx._learning.objectives import Objective
 from phalanx._learning.threads import side_by_side
 
 _ROWS = 250
-THRESHOLD = 0.5
-"""A client counts as distrusted if, on average, it gets less than this part of an equal share."""
 
 
-class Examiner:
+class Evaluation:
     """A test or validation set, resident on the device."""
 
-    def __init__(self, split: Split, feed: Feed, network: Network) -> None:
-        self.labels, self.feed, self.network = split.y, feed, network
+    def __init__(self, split: Split, feed: Feed, network: Network, objective: Objective) -> None:
+        self.feed, self.network, self.objective = feed, network, objective
         self.x, self.y = feed.resident(split.x), feed.resident(split.y)
 
-    def examine(self, alter: Callable[[Tensor], Tensor] | None = None) -> tuple[Indices, Floats]:
-        """Each row's predicted class and loss."""
+    def outputs(self, weights: Weights) -> Tensor:
+        tensors = self.network.tensors(weights)
 
-        def part(lo: int) -> tuple[Tensor, Tensor]:
-            x = self.feed.scaled(self.x[lo : lo + _ROWS])
-            x = self.feed.finished(x if alter is None else alter(x.clone()))
-            logits = self.network.call({}, x, training=False)
-            return logits.argmax(1), F.cross_entropy(
-                logits, self.y[lo : lo + _ROWS], reduction="none"
+        def part(lo: int) -> Tensor:
+            return self.network.call(tensors, self.feed.scaled(self.x[lo : lo + _ROWS]))
+
+        return torch.cat(side_by_side(part, range(0, len(self.x), _ROWS), self.x.is_cpu))
+
+    def metrics(self, outputs: Tensor) -> dict[str, Any] | None:
+        """The objective's, and the mean loss; None if that is not finite."""
+        losses = self.objective._losses(outputs, self.y).cpu().numpy().astype(np.float64)
+        if not np.isfinite(losses).all():
+            return None
+        found = self.objective._measure(outputs, self.y, self.feed.data)
+        return found | {"loss": float(losses.mean())}
+
+    def success(
+        self, weights: Weights, stamp: Callable[[Tensor, Tensor], tuple[Any, Any]], target: int
+    ) -> float | None:
+        """The share of stamped rows that get `target`, among those that `stamp` says count."""
+        tensors, hits, count = self.network.tensors(weights), 0, 0
+        for x, y in zip(self.x.split(_ROWS), self.y.split(_ROWS), strict=True):
+            stamped, counted = stamp(self.feed.scaled(x).clone(), y.clone())
+            predicted = self.network.call(tensors, self.feed.like(stamped)).argmax(1)
+            hits, count = (
+                hits + int((predicted[counted] == target).sum()),
+                count + int(counted.sum()),
             )
-
-        parts = side_by_side(part, range(0, len(self.x), _ROWS), self.x.device.type == "cpu")
-        predictions, losses = (
-            torch.cat(column).cpu().numpy() for column in zip(*parts, strict=True)
-        )
-        return predictions, losses.astype(np.float64)
-
-
-def detection(cohorts: Indices, shares: NDArray[Any], attackers: Indices) -> dict[str, Any]:
-    """Compare the distrusted clients with the true attackers, among those that took part."""
-    turns = np.bincount(cohorts.ravel())
-    seen = np.flatnonzero(turns)
-    relative = np.bincount(cohorts.ravel(), shares.ravel() * cohorts.shape[1])[seen] / turns[seen]
-    return verdict(seen, seen[relative < THRESHOLD], attackers) | {"threshold": THRESHOLD}
-
-
-def verdict(seen: Indices, accused: ArrayLike, attackers: Indices) -> dict[str, Any]:
-    """A ratio with nothing to count is 0."""
-    flagged, guilty = np.isin(seen, accused), np.isin(seen, attackers)
-
-    def share(of: NDArray[np.bool_], among: NDArray[np.bool_]) -> float:
-        return float(of[among].mean()) if among.any() else 0.0
-
-    return {
-        "precision": share(guilty, flagged),
-        "recall": share(flagged, guilty),
-        "false_positive_rate": share(flagged, ~guilty),
-        "false_negative_rate": share(~flagged, guilty),
-        "accuracy": float((flagged == guilty).mean()),
-        "flagged": seen[flagged].tolist(),
-    }
+        return hits / count if count else None

@@ -1,5 +1,6 @@
 """A data set resident on the device, and the steps from stored rows to a model's input."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,10 @@ from torch.nn import functional as F
 
 from phalanx._core import arrays
 from phalanx._core.arrays import Indices
-from phalanx._protocols.plan import Plan
+from phalanx._core.config import Config
+from phalanx._data.dataset import Data
+from phalanx._learning.caller import Preparation
+from phalanx.errors import PhalanxError
 
 _ROWS = 4096
 
@@ -19,18 +23,31 @@ _ROWS = 4096
 class Feed:
     """Rows past the training set's are the surrogate file's."""
 
-    def __init__(self, plan: Plan, module: nn.Module) -> None:
-        data = self.data = plan.data
-        self.device, self.augment = plan.device, plan.config.augment
+    def __init__(self, config: Config, data: Data, device: torch.device, module: nn.Module) -> None:
+        self.data, self.device, self.augment = data, device, config.augment
         x, y = data.train.x, data.train.y
         if data.surrogate is not None:
             x, y = np.concatenate([x, data.surrogate]), np.pad(y, (0, len(data.surrogate)))
         self.x, self.y = self.resident(x), self.resident(y)
         embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
         self.tokens = data.kind == "text" or (embeds and x.dtype == np.int64)
-        self.planar = False
-        """Whether the model takes images of one channel without that axis."""
-        self.scale = self._statistics() if plan.config.normalize else None
+        self.prepare = Preparation(self._statistics() if config.normalize else None)
+
+    def over(self, x: Any, y: Any) -> "Feed":
+        """The same steps on other rows, which are given as attacks see them."""
+        other = copy.copy(self)
+        other.x, other.y = self.like(x), arrays.to_tensor(y).to(self.device, self.y.dtype)
+        if other.x.shape[1:] != self.data.shape or other.y.shape != (len(other.x),) or not len(y):
+            raise PhalanxError(
+                f"Expected inputs of shape (rows, {str(self.data.shape)[1:]} with one label each, "
+                f"not {tuple(other.x.shape)} and {tuple(other.y.shape)}."
+            )
+        return other
+
+    def like(self, x: Any) -> Tensor:
+        """Inputs that an attack made, on the device and in the type that the model takes."""
+        tensor: Tensor = arrays.to_tensor(x).to(self.device)
+        return tensor.long() if self.tokens else tensor.float()
 
     def resident(self, array: NDArray[Any]) -> Tensor:
         tensor: Tensor = arrays.to_tensor(array).to(self.device)
@@ -58,11 +75,6 @@ class Feed:
         places = self.resident(rows[:, :, None] * (width + 2 * reach) + columns[:, None])
         padded = F.pad(images, [reach] * 4).flatten(2)
         return padded.gather(2, places.flatten(1)[:, None].expand(-1, x.shape[2], -1)).view(x.shape)
-
-    def finished(self, x: Tensor) -> Tensor:
-        """The last step before the model."""
-        x = x if self.scale is None else (x - self.scale[0]) / self.scale[1]
-        return x.squeeze(-3) if self.planar else x
 
     def _statistics(self) -> tuple[Tensor, Tensor]:
         """The training set's mean and deviation, for each channel or feature."""

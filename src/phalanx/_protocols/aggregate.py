@@ -1,16 +1,18 @@
 """`aggregate`: one round of a defence."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from phalanx._compute.sources import Shifted
 from phalanx._core import arrays
+from phalanx._protocols.supplies import gathered, given
 from phalanx._updates.intake import Intake
+from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError
-from phalanx.rules._base import State
+from phalanx.rules import State
 from phalanx.rules._chain import Chain, as_chain
 from phalanx.rules._defend import Outcome, check_f, defend
 
@@ -47,6 +49,9 @@ def aggregate(
     seed: int = 0,
     explain: bool = False,
     device: Any = None,
+    model: Any = None,
+    root_data: Any = None,
+    objective: Any = "classification",
 ) -> Aggregation:
     """Reduce one round's updates to one, withstanding up to f bad clients.
 
@@ -67,12 +72,18 @@ def aggregate(
         seed: Random stages draw from it and from a round counter in the state.
         explain: Whether to work out `.influence`.
         device: Where to compute; by default, where the data is.
+        model: For rules that need it, a torch module whose weights the updates are of. They are
+            matched by name; lists and flat vectors, in the module's order. Without `base`, the
+            updates are changes to the module's own weights.
+        root_data: For rules that need them, the server's clean `(inputs, labels)`.
+        objective: What `round.model.loss` is: "classification", "regression" or an `Objective`.
 
     >>> out = aggregate(np.array([[1.0], [2.0], [np.nan], [3.0], [1e9]]), "median")
     >>> out.value, out.rejected
     (array([2.5]), {2: 'the update holds NaN'})
     """
     defence, f = as_chain(rule), check_f(f)
+    defence._require(given(base, model, reference=reference, root_data=root_data))
     intake = Intake(updates, base, device)
     outcome = defend_intake(
         intake,
@@ -81,10 +92,13 @@ def aggregate(
         weights=weights,
         state=state,
         reference=reference,
+        model=model,
+        root_data=root_data,
+        objective=objective,
         seed=seed,
         explain=explain,
     )
-    return report(outcome, intake, intake.restore(outcome.row._source, defence.rule._saturates))
+    return report(outcome, intake, intake.restore(outcome.row._source, defence.rule.saturates))
 
 
 def report(outcome: Outcome, intake: Intake, value: Any) -> Aggregation:
@@ -100,7 +114,16 @@ def report(outcome: Outcome, intake: Intake, value: Any) -> Aggregation:
 
 
 def defend_intake(
-    intake: Intake, defence: Chain, f: int | None, *, weights: Any, reference: Any, **options: Any
+    intake: Intake,
+    defence: Chain,
+    f: int | None,
+    *,
+    weights: Any,
+    reference: Any,
+    model: Any = None,
+    root_data: Any = None,
+    objective: Any = None,
+    **options: Any,
 ) -> Outcome:
     defence._check(len(intake.ids), f)
     by_id = None if weights is None else check_weights(weights, intake.ids, intake.positional)
@@ -108,17 +131,12 @@ def defend_intake(
     if trusted is not None and intake.base is not None:
         trusted = Shifted(trusted, intake.base, -1.0)
     intake.screen()
-    return defend(
-        defence,
-        intake.stack,
-        f,
-        intake.rejected,
-        weights=by_id,
-        base=intake.base,
-        reference=trusted,
-        positional=intake.positional,
-        **options,
-    )
+    supplies = gathered(intake, defence._needs, model, objective, root_data)
+    if by_id is not None or trusted is not None:
+        own = None if trusted is None else Stack._over(trusted, None, intake.columns)
+        supplies = replace(supplies, weights=by_id, reference=own)
+    options["positional"] = intake.positional
+    return defend(defence, intake.stack, f, intake.rejected, supplies, **options)
 
 
 def check_weights(weights: Any, ids: Sequence[Hashable], positional: bool) -> dict[Hashable, float]:

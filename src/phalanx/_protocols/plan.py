@@ -1,7 +1,6 @@
 """A configuration checked against its data, with every default filled in."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,26 +11,23 @@ from phalanx._core.arrays import Indices
 from phalanx._core.component import Component, resolve
 from phalanx._core.config import Config
 from phalanx._data.dataset import Data
-from phalanx._data.partitions import Natural, Scheme, partition
+from phalanx._data.partitions import as_partition
 from phalanx._data.tasks import class_tasks
+from phalanx._learning.building import resolve_model
+from phalanx._learning.clients import Task
+from phalanx._learning.continual import Method
+from phalanx._learning.hooks import Hooks
 from phalanx._learning.initialisation import Initialisation
-from phalanx._learning.methods import CFeD, Method
-from phalanx._learning.network import resolve_model
+from phalanx._learning.objectives import Objective
+from phalanx._learning.optimisers import Optimiser, ServerOptimiser
 from phalanx._learning.schedules import Schedule
+from phalanx._learning.start import Start
 from phalanx.attacks._campaign import Campaign
 from phalanx.errors import PhalanxError, warn
 from phalanx.models import Inputs
 from phalanx.rules._chain import Chain, as_chain
 
-
-@dataclass(frozen=True)
-class Task:
-    parts: list[Indices]
-    """Each client's training rows."""
-    test: Indices
-    classes: Indices
-    root: Indices
-    """The rows withheld for the server's reference update."""
+_ROOTED = {"reference", "root_data"}
 
 
 class Plan:
@@ -39,24 +35,19 @@ class Plan:
 
     def __init__(self, config: Config, data: Data, byzantine_share: float = 0.0) -> None:
         self.data = data
-        self.scheme = resolve(Scheme, config.partition)
+        self.partition = as_partition(config.partition)
+        self.objective = resolve(Objective, config.objective)
         self.defence, self.campaign = as_chain(config.rule), Campaign.of(config.attack)
         self.schedule = resolve(Schedule, config.schedule)
         self.model = resolve_model(config.model, data.kind)
         self.device = checked_device(config.device)
-        self.init, self.method = (
-            resolve(Initialisation, config.init),
-            resolve(Method, config.continual),
-        )
+        self.init = resolve(Initialisation, config.init)
+        self.start = None if config.start_from is None else Start.of(config.start_from)
+        self.method = resolve(Method, config.continual)
+        self.optimiser = resolve(Optimiser, config.optimizer)
+        self.server_optimiser = resolve(ServerOptimiser, config.server_optimizer)
         self.sequencing = class_tasks(config.tasks)
-        self.clients = config.clients or 20
-        if isinstance(self.scheme, Natural):
-            if data.train.users is None:
-                raise PhalanxError(
-                    "The partition natural needs users: a LEAF file, or a table's column, as in "
-                    "natural(column='site')."
-                )
-            self.clients = config.clients or len(np.unique(data.train.users))
+        self.clients = self.partition._clients(config.clients, data.train)
         self.cohort = _cohort(config.per_round, self.clients)
         usual = int(self.clients * byzantine_share)
         self.byzantine = usual if config.byzantine is None else config.byzantine
@@ -69,7 +60,11 @@ class Plan:
             f=self.f,
             rule=self.defence,
             attack=self.campaign,
-            partition=self.scheme,
+            partition=self.partition,
+            objective=self.objective,
+            start_from=self.start,
+            optimizer=self.optimiser,
+            server_optimizer=self.server_optimiser,
             model=self.model,
             schedule=self.schedule,
             init=self.init,
@@ -77,13 +72,28 @@ class Plan:
             tasks=self.sequencing or config.tasks,
             device=str(self.device),
             local_steps=config.local_steps or (None if config.local_epochs else 1),
-            server_lr=config.server_lr or (0.01 if config.server_optimizer == "adam" else 1.0),
+            server_lr=config.server_lr or self.server_optimiser.usual_rate,
             eval_every=config.eval_every or max(1, config.rounds // 10),
         )
         self._check(self.byzantine, expected)
         order = seeds.stream(config.seed, "attackers").permutation(self.clients)
-        trusted = getattr(self.defence.rule, "trusted", None)  # Honest by the rule's premise.
-        self.attackers: Indices = np.sort(order[order != trusted][: self.byzantine])
+        self.attackers: Indices = np.sort(order[order != self.defence._trusted][: self.byzantine])
+
+    @property
+    def hooks(self) -> dict[str, Hooks]:
+        """The methods that a round calls, by their setting."""
+        return {name: value for name, value in self.config if isinstance(value, Hooks)}
+
+    @property
+    def detector(self) -> str | None:
+        """The name of the stage that flags clients, if there is one."""
+        stages = zip(self.defence._names, self.defence.stages, strict=False)
+        return next((name for name, stage in stages if stage.flags_clients), None)
+
+    @property
+    def root_size(self) -> int:
+        """How many rows of each task are withheld for the server."""
+        return self.config.root_size if self.defence._needs.keys() & _ROOTED else 0
 
     @property
     def task_count(self) -> int:
@@ -99,15 +109,8 @@ class Plan:
     def inputs(self) -> Inputs:
         data = self.data
         return Inputs(
-            kind=data.kind, shape=data.shape, classes=len(data.classes), tokens=data.tokens
+            kind=data.kind, shape=data.shape, classes=len(data.classes) or 1, tokens=data.tokens
         )
-
-    def surrogate_rows(self) -> Indices:
-        """CFeD's unlabelled rows: the file's, after the training rows, or a tenth of those."""
-        count, rng = len(self.data.train), seeds.stream(self.config.seed, "surrogate")
-        if self.data.surrogate is not None:
-            return count + rng.permutation(len(self.data.surrogate))
-        return rng.permutation(count)[: max(1, count // 10)]
 
     def divide(self) -> list[Task]:
         """Deal each task's training rows to the clients."""
@@ -120,9 +123,9 @@ class Plan:
             for k, group in enumerate(self.sequencing.groups(len(of_class), self.config.seed)):
                 of_class[group] = k
             owners = [of_class[data.train.y], of_class[data.test.y]]
-        if isinstance(self.method, CFeD) and data.surrogate is None:
-            owners[0] = owners[0].copy()
-            owners[0][self.surrogate_rows()] = -1
+        owners[0] = owners[0].copy()
+        for method in self.hooks.values():
+            owners[0][method.held_out(self.config, data)] = -1
         if (
             count > 1
             and (empty := np.setdiff1d(np.arange(count), np.intersect1d(owners[0], owners[1]))).size
@@ -131,24 +134,15 @@ class Plan:
         return [self._task(k, *(np.flatnonzero(own == k) for own in owners)) for k in range(count)]
 
     def _task(self, number: int, rows: Indices, test: Indices) -> Task:
-        config, labels = self.config, self.data.train.y
-        held = config.root_size if self.defence._needs_reference else 0
+        config, train, held = self.config, self.data.train, self.root_size
         if held and held + self.clients > len(rows):
             raise PhalanxError(
                 f"{self.defence} holds out root_size={held} of {len(rows):,} rows, which leaves "
                 f"too few for {self.clients} clients. Lower root_size."
             )
         root = seeds.stream(config.seed, "root", number).choice(rows, held, replace=False)
-        classes, rows = np.unique(labels[rows]), np.setdiff1d(rows, root)
-        if isinstance(self.scheme, Natural):  # A user is the same client in every task.
-            users = self.data.train.users
-            assert users is not None
-            parts = partition(users, self.scheme, clients=self.clients, seed=config.seed)
-            kept = np.isin(np.arange(len(users)), rows)
-            return Task([part[kept[part]] for part in parts], test, classes, root)
-        seed = seeds.derive(config.seed, number) if number else config.seed
-        parts = partition(labels[rows], self.scheme, clients=self.clients, seed=seed)
-        parts = [rows] * len(parts) if parts[0] is parts[-1] else [rows[part] for part in parts]
+        classes, rows = np.unique(train.strata[rows]), np.setdiff1d(rows, root)
+        parts = self.partition._deal(train, rows, self.clients, config.seed, number)
         return Task(parts, test, classes, root)
 
     def settings(self) -> dict[str, Any]:
@@ -160,19 +154,27 @@ class Plan:
         if byzantine > self.clients:
             raise PhalanxError(f"byzantine={byzantine} is more than the {self.clients} clients.")
         self.defence._check(self.cohort, self.f)
-        self.campaign.check(self.cohort, expected)
-        for attack in self.campaign.attacks:
-            attack._check_classes(len(self.data.classes))
+        self.campaign.check_size(self.cohort, expected)
+        self.campaign.check_classes(len(self.data.classes))
+        self.objective._ranking()
+        for method in self.hooks.values():
+            method.check(config, self.data)
+        if config.tasks is not None and not self.data.classes:
+            raise PhalanxError("A sequence of tasks needs classes, but the targets are numbers.")
+        if (backdoor := self.campaign.backdoor) and backdoor.note:
+            warn(backdoor.note)
         if self.defence._needs_f and not self.f:
             warn(
                 f"{self.defence} runs with f = 0, so it withstands no attacker. Set byzantine or f."
             )
         if not self.campaign.idle and not byzantine:
             warn(f"No client is Byzantine, so {self.campaign} has no effect. Set byzantine.")
-        detects = any(stage.name == "fldetector" for stage in self.defence.stages)
-        if detects and self.cohort < self.clients:
-            raise PhalanxError("fldetector needs every client in every round: leave per_round out.")
-        trusted = getattr(self.defence.rule, "trusted", None)
+        for link in self.defence._links:
+            if link.needs_everyone and self.cohort < self.clients:
+                raise PhalanxError(
+                    f"{link.name} needs every client in every round: leave per_round out."
+                )
+        trusted = self.defence._trusted
         if trusted is not None and (
             trusted not in range(self.clients) or self.cohort < self.clients
         ):
@@ -180,16 +182,12 @@ class Plan:
                 f"{self.defence.rule} needs its client, one of 0 to {self.clients - 1}, in every "
                 "round. Leave trusted out to use the server's own update."
             )
-        if self.defence.rule.name == "sign_vote" and (config.server_lr or 1.0) >= 1:
-            warn("sign_vote moves every weight by 1 a round. Set a server_lr such as 0.001.")
+        if (rule := self.defence.rule).scale_free and (config.server_lr or 1.0) >= 1:
+            warn(f"{rule.name} moves every weight by 1 a round. Set a server_lr such as 0.001.")
         if config.augment != "none" and self.data.kind != "image":
             raise PhalanxError(f"augment is for images, but this data is {self.data.kind}.")
         if config.normalize and self.data.kind == "text":
             raise PhalanxError("normalize is for images and tables, but this data is text.")
-        if self.method.name != "finetune" and config.tasks is None:
-            raise PhalanxError(f"{self.method} needs tasks, such as classes(per_task=2).")
-        if config.weighted and isinstance(self.method, CFeD):
-            raise PhalanxError("cfed averages learners and reviewers alike: leave weighted out.")
         if config.weighted and not self.defence._takes_weights:
             warn(f"{self.defence} ignores weights: they reach only a final mean.")
 
@@ -205,7 +203,7 @@ def _cohort(per_round: float | None, clients: int) -> int:
 def _plain(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, Component | Chain | Campaign) or hasattr(value, "__fspath__"):
+    if isinstance(value, Component | Chain | Campaign | Start) or hasattr(value, "__fspath__"):
         return str(value)
     if isinstance(value, list | tuple) and not any(hasattr(item, "shape") for item in value):
         return [_plain(item) for item in value]

@@ -1,24 +1,26 @@
 """`poison`: one round of an attack."""
 
+import functools
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from phalanx._compute import passes
 from phalanx._core import arrays, seeds
 from phalanx._core.arrays import FLOAT64, Array, DType, Indices
+from phalanx._protocols.supplies import gathered, given
 from phalanx._updates.intake import Intake, summarise
 from phalanx._updates.layout import copied
 from phalanx._updates.stack import Stack
 from phalanx._updates.tree import as_kind, put_together, take_apart
-from phalanx.attacks._base import Scene
-from phalanx.attacks._campaign import Campaign, prober
+from phalanx.attacks._campaign import Campaign
+from phalanx.attacks._probe import Probe
+from phalanx.attacks._view import NEEDS, Scene
 from phalanx.errors import PhalanxError, warn
-from phalanx.rules._base import State
+from phalanx.rules import State
 from phalanx.rules._chain import as_chain
-from phalanx.rules._defend import check_f
+from phalanx.rules._defend import Supplies, check_f
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +45,10 @@ def poison(
     state: State | None = None,
     base: Any = None,
     seed: int = 0,
+    model: Any = None,
+    data: Any = None,
+    root_data: Any = None,
+    objective: Any = "classification",
 ) -> Poisoning:
     """Replace some clients' updates by what an attack would have them send.
 
@@ -55,6 +61,10 @@ def poison(
         state: The last round's `.state`.
         base: The global model. With it, the updates and the result are whole models.
         seed: Random attacks draw from it and from a round counter in the state.
+        model, objective: As for `aggregate`, where the attack or the probed rule needs them.
+        data: The attackers' own `(inputs, labels)`. `view.train` takes plain SGD steps on them.
+        root_data: The rows for a probed rule that needs them. Each of these two stands in for the
+            other.
 
     >>> poison(np.array([[1.0], [3.0], [5.0]]), "ipm(epsilon=2)", byzantine=[2]).value
     array([[ 1.],
@@ -62,6 +72,19 @@ def poison(
            [-4.]])
     """
     campaign, f, seed = Campaign.of(attack), check_f(f), seeds.check_seed(seed)
+    defence = None if rule is None else as_chain(rule)
+    data, root_data = (
+        (root_data if data is None else data),
+        (data if root_data is None else root_data),
+    )
+    met = given(base, model, data=data, root_data=data)
+    campaign.require(met)
+    probing = [each for each in campaign.attacks if each.sees == "defence"]
+    if probing and defence is None:
+        raise PhalanxError(f"{probing[0]} probes the defence: pass rule=... and its f.")
+    needs = campaign.needs | (defence._needs if defence and probing else {})
+    if defence and probing:
+        defence._require(met | {"reference"})
     if isinstance(updates, Iterable) and not hasattr(updates, "__len__"):
         updates = list(updates)
     intake = Intake(updates, base)
@@ -70,39 +93,64 @@ def poison(
         raise PhalanxError(f"poison needs clean updates ({summarise(intake.rejected)}).")
     clean, rows = intake.stack, _positions(byzantine, list(intake.ids))
     budget = len(rows) if f is None else f
-    campaign.check(len(clean), len(rows))
+    campaign.check_size(len(clean), len(rows))
     for each in campaign.attacks:
         if each._corrupts:
             warn(f"{each.name} poisons training data, which poison cannot do: use phalanx.run.")
-    defence = None if rule is None else as_chain(rule)
     if defence is not None:
         defence._check(len(clean), budget)
     index, _ = campaign.open(state, clean.shape[1])
-    model = None if intake.base is None else passes.collect(intake.base)[0]
+    known = gathered(intake, needs, model, objective, root_data)
+    own = gathered(intake, needs, model, objective, data) if data is not root_data else known
+    start = None if known.base is None else known.base.values()[0]
     change = None
-    if model is not None and state is not None and "base" in state:
-        change = model - clean._backend.asarray(state["base"])
+    if start is not None and state is not None and "base" in state:
+        change = start - clean.asarray(state["base"])
+    keys = [(seed, "train", index, intake.ids[row]) for row in rows]
+    probe = None
+    if defence is not None:
+        probe = Probe(
+            defence=defence,
+            f=budget,
+            state=None,
+            seed=seed,
+            clean=clean,
+            known=known,
+            own_rows=lambda: known.root_data,
+        )
     scene = Scene(
         clean=clean,
         rows=rows,
         seed=seed,
         index=index,
         budget=budget,
-        base=model,
+        base=start,
         last_change=change,
-        defence=prober(defence, budget, None, seed, intake.base, clean) if defence else None,
-        defence_name=defence.rule.name if defence and not defence.stages else "",
+        defence=probe,
+        model=known.model,
+        data=None if data is None else lambda: tuple(part.clone() for part in own.root_data),
+        train=functools.partial(_train, own, keys),
     )
     step = campaign.strike(scene, state)
     forged: dict[Hashable, Array] = {}
     if step.value is not None:
         for row, vector in zip(rows, step.value, strict=True):
-            forged[intake.ids[row]] = vector if model is None else model + vector
+            forged[intake.ids[row]] = vector if intake.base is None else start + vector
     return Poisoning(
         value=_rebuild(updates, intake, forged),
-        state=(step.state or {}) | ({} if model is None else {"base": model}),
+        state=(step.state or {}) | ({} if start is None else {"base": start}),
         measurements=dict(step.measurements),
     )
+
+
+def _train(own: Supplies, keys: list[tuple[Any, ...]], data: Any, **options: Any) -> Array:
+    from phalanx._learning.binding import as_pair, descend
+
+    if data is None and own.root_data is None:
+        raise PhalanxError(f"view.train needs {NEEDS['data']}.")
+    assert own.base is not None
+    rows = own.root_data if data is None else as_pair(data, "The data to train on", own.model)
+    return descend(own.model, own.base.values()[0], keys, rows, **options)
 
 
 def _positions(byzantine: Any, ids: list[Hashable]) -> Indices:
@@ -141,7 +189,9 @@ def _rebuild(updates: Any, intake: Intake, forged: Mapping[Hashable, Array]) -> 
         for row, vector in forged.items():
             matrix[row] = arrays.place(_fitted(vector, dtype), layout._device)
         if isinstance(updates, Stack):
-            return Stack(matrix, updates.meta, fields=updates.fields)
+            stack = Stack(matrix, updates.meta, fields=updates.fields)
+            stack._layout = updates._layout
+            return stack
         return matrix
 
     def one(key: Hashable, update: Any) -> Any:

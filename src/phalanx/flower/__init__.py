@@ -33,6 +33,9 @@ class _Robust:
         seed: int | None = None,
         state: dict[str, Any] | None = None,
         max_count_ratio: float = 100.0,
+        model: Any = None,
+        root_data: Any = None,
+        objective: Any = "classification",
         **options: Any,
     ) -> None:
         """
@@ -45,11 +48,14 @@ class _Robust:
             seed: For random stages. By default it is secret, so that clients cannot predict them.
             state: The `.state` of an earlier strategy, to go on from.
             max_count_ratio: A count of examples above this many times the median is not believed.
+            model, root_data, objective: For rules that need them, as `phalanx.aggregate` takes
+                them. The module's weights are replaced by the global model's, and left unchanged.
             options: Those of Flower's FedAvg.
         """
         if not max_count_ratio >= 1:
             raise PhalanxError(f"max_count_ratio must be 1 or more, not {max_count_ratio!r}.")
-        self._guard = Guard(rule, f, seed, reference is not None, on_round)
+        supplies = {"model": model, "root_data": root_data, "objective": objective}
+        self._guard = Guard(rule, f, seed, reference is not None, on_round, supplies)
         self._guard.state, self._reference, self._ratio = state, reference, max_count_ratio
         self._sent: Any = None
         super().__init__(**options)

@@ -65,19 +65,23 @@ class Guard:
         seed: int | None,
         has_reference: bool,
         on_round: Callable[[RoundReport], object] | None,
+        supplies: Mapping[str, Any],
     ) -> None:
-        self.defence, self.on_round = as_chain(rule), on_round
+        self.defence, self.on_round, self.supplies = as_chain(rule), on_round, supplies
         fraction = isinstance(f, numbers.Real) and not isinstance(f, numbers.Integral)
         if f is not None and fraction and not 0 <= f < 1:
             raise PhalanxError(f"f is a whole count, or a fraction of the replies, not {f!r}.")
         self.f = f if fraction else check_f(f)
         if f is None and self.defence._needs_f:
             raise PhalanxError(f"{self.defence} needs f: a count, or a fraction of the replies.")
-        if self.defence._needs_reference and not has_reference:
+        if "reference" in self.defence._needs and not has_reference:
             raise PhalanxError(
                 f"{self.defence} needs the server's own update: pass reference=, a function from "
                 "the round and the global model to that model trained on trusted data."
             )
+        self.defence._require(
+            {"base", "reference", *(k for k in supplies if supplies[k] is not None)}
+        )
         if fraction and all(self.defence._unmet(n, self.budget(n, 0) or 0) for n in (1000, 10_000)):
             raise PhalanxError(f"{self.defence} cannot withstand a share {f} of the replies.")
         self.asked = 0
@@ -105,7 +109,7 @@ class Guard:
             if unmet := n and self.defence._unmet(n, f or 0):
                 raise TooFewUpdatesError(
                     f"There are {n} replies and f = {f or 0}, but {unmet[0].name} needs "
-                    f"{unmet[0]._requirement()}.",
+                    f"{unmet[0].requirement}.",
                     {k: str(v) for k, v in updates.items() if isinstance(v, BadUpdateError)},
                 )
             out = aggregate(
@@ -118,6 +122,7 @@ class Guard:
                 reference=reference,
                 seed=self.seed,
                 explain=True,
+                **self.supplies,
             )
         except (TooFewUpdatesError, NotFiniteError) as error:
             rejected = getattr(error, "rejected", {})

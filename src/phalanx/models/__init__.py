@@ -22,6 +22,7 @@ class Inputs:
     shape: tuple[int, ...]
     """Of one row: (channels, height, width), (features,) or (length,)."""
     classes: int
+    """How many outputs a row needs: 1 for a numeric target."""
     tokens: int = 0
     """For text, how many token numbers there are. 0 is padding and 1 is unknown."""
 
@@ -30,7 +31,8 @@ class Model(Component):
     """A named recipe for a `torch.nn.Module` that maps a batch of rows to one logit a class."""
 
     _family = "model"
-    _reads: ClassVar[tuple[str, ...]] = ("image", "table", "text")
+    reads: ClassVar[tuple[str, ...]] = ("image", "table", "text")
+    """The kinds of data that it suits."""
 
     def build(self, inputs: Inputs) -> nn.Module:
         raise PhalanxError(f"The model {self.name} must define build.")
@@ -39,7 +41,7 @@ class Model(Component):
 class Linear(Model, name="linear"):
     """Logistic regression."""
 
-    _reads = ("image", "table")
+    reads = ("image", "table")
 
     def build(self, inputs: Inputs) -> nn.Module:
         return MLP(hidden=()).build(inputs)
@@ -49,7 +51,7 @@ class MLP(Model, name="mlp"):
     """Dense layers of the `hidden` sizes, each followed by ReLU."""
 
     hidden: tuple[PositiveInt, ...] | PositiveInt = (100,)
-    _reads = ("image", "table")
+    reads = ("image", "table")
 
     def build(self, inputs: Inputs) -> nn.Module:
         hidden = (self.hidden,) if isinstance(self.hidden, int) else self.hidden
@@ -59,7 +61,7 @@ class MLP(Model, name="mlp"):
 class CNN(Model, name="cnn"):
     """Convolutions 3×3×30 and 3×3×50, each followed by ReLU and pooling by 2, then dense 200."""
 
-    _reads = ("image",)
+    reads = ("image",)
 
     def build(self, inputs: Inputs) -> nn.Module:
         return _convolutional(inputs, 3, (30, 50), 200)
@@ -68,7 +70,7 @@ class CNN(Model, name="cnn"):
 class LeNet(Model, name="lenet"):
     """Convolutions 5×5×20 and 5×5×50, each followed by ReLU and pooling by 2, then dense 500."""
 
-    _reads = ("image",)
+    reads = ("image",)
 
     def build(self, inputs: Inputs) -> nn.Module:
         return _convolutional(inputs, 5, (20, 50), 500)
@@ -84,7 +86,7 @@ class TextCNN(Model, name="textcnn"):
     dropout: float = Field(default=0.1, ge=0, lt=1)
     dense: PositiveInt = 100
 
-    _reads = ("text",)
+    reads = ("text",)
 
     def build(self, inputs: Inputs) -> nn.Module:
         if max(self.kernels) > inputs.shape[0]:
@@ -117,7 +119,7 @@ class ResNet18(Model, name="resnet18"):
     norm: Literal["group", "batch"] = "group"
     groups: Literal[1, 2, 4, 8, 16, 32, 64] = 2
 
-    _reads = ("image",)
+    reads = ("image",)
 
     def _convolution(self, before: int, after: int, kernel: int, stride: int) -> nn.Module:
         layer = nn.Conv2d(before, after, kernel, stride, kernel // 2, bias=False)

@@ -1,0 +1,76 @@
+"""Calling a torch module with other weights than its own."""
+
+import copy
+import itertools
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass
+class Preparation:
+    """The last step from a row, as attacks see it, to the module's input."""
+
+    scale: tuple[Tensor, Tensor] | None = None
+    """The mean and deviation to standardise by."""
+    planar: bool = False
+    """Whether the module takes images of one channel without that axis."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = x if self.scale is None else (x - self.scale[0]) / self.scale[1]
+        return x.squeeze(-3) if self.planar else x
+
+    def as_hook(self, _: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
+        return (self(inputs[0]),)
+
+
+class Caller:
+    """Threads may call it at once: each gets a copy of the module that shares its tensors."""
+
+    def __init__(self, module: nn.Module, prepare: Preparation) -> None:
+        self.module, self.prepare = module, prepare
+        self._skeletons: dict[tuple[int, bool], nn.Module] = {}
+
+    def __call__(self, tensors: Mapping[str, Tensor], x: Tensor, training: bool = False) -> Tensor:
+        """The outputs, with some of the module's tensors replaced."""
+        module = self._skeleton(training)
+        outputs = torch.func.functional_call(module, dict(tensors), (self.prepare(x),))
+        return cast(Tensor, getattr(outputs, "logits", outputs))
+
+    def features(self, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor:
+        """What the last layer with weights reads, whichever that is as the module runs."""
+        read: list[Any] = []
+        hooks = [
+            layer.register_forward_pre_hook(lambda _, inputs: read.extend(inputs[:1]))
+            for layer in self._skeleton(False).modules()
+            if next(layer.parameters(recurse=False), None) is not None
+        ]
+        try:
+            self(tensors, x)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return cast(Tensor, read[-1])
+
+    def export(self, tensors: Mapping[str, Tensor]) -> nn.Module:
+        """An ordinary module, in evaluation mode, that holds copies of these tensors."""
+        module = copy.deepcopy(self.module)
+        named = module.named_parameters(remove_duplicate=False)
+        own = dict(itertools.chain(named, module.named_buffers(remove_duplicate=False)))
+        for tensor in own.values():
+            tensor.data = tensor.data.clone()
+        for name, tensor in tensors.items():
+            own[name].data.copy_(tensor.detach())
+        return module.eval()
+
+    def _skeleton(self, training: bool) -> nn.Module:
+        key = threading.get_ident(), training
+        if key not in self._skeletons:
+            shared = itertools.chain(self.module.parameters(), self.module.buffers())
+            skeleton = copy.deepcopy(self.module, {id(tensor): tensor for tensor in shared})
+            self._skeletons[key] = skeleton.train(training)
+        return self._skeletons[key]

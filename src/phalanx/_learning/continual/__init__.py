@@ -1,0 +1,6 @@
+"""Continual learning: keeping earlier tasks from being forgotten."""
+
+from phalanx._learning.continual import cfed, ewc, lwf, replay
+from phalanx._learning.continual.base import Method, summary
+
+__all__ = ["Method", "cfed", "ewc", "lwf", "replay", "summary"]

@@ -1,0 +1,85 @@
+"""What continual methods share, and how they are measured."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from phalanx._core import seeds
+from phalanx._core.arrays import Indices
+from phalanx._core.config import Config
+from phalanx._data.dataset import Data
+from phalanx._learning.clients import Clients
+from phalanx._learning.engines import TEMPERATURE, Minibatch
+from phalanx._learning.hooks import Hooks, Moment
+from phalanx._learning.network import Network
+from phalanx._learning.work import Work
+from phalanx.errors import PhalanxError
+
+
+class Method(Hooks):
+    """Its memory holds the `anchor`: the weights at the last task's end."""
+
+    _family = "continual method"
+
+    def check(self, config: Config, data: Data) -> None:
+        if config.tasks is None:
+            raise PhalanxError(f"{self} needs tasks, such as classes(per_task=2).")
+
+    def end_task(self, now: Moment) -> None:
+        now.memory["anchor"] = now.weights.flat
+
+    def findings(self, config: Config, shares: Any, honest: Any) -> dict[str, float]:
+        """Figures of its own, from the shares of each cohort, and a mask of its honest clients."""
+        return {}
+
+
+class FineTune(Method, name="finetune"):
+    """Train on the current task alone."""
+
+    def check(self, config: Config, data: Data) -> None:
+        """It needs no tasks."""
+
+
+def remembered(clients: Clients, task: int, client: int, most: int | None) -> Indices:
+    """A smaller sample is part of every larger one, as a memory that only shrinks is."""
+    rng = seeds.stream(clients.config.seed, "memory", task, client)
+    return rng.permutation(clients.tasks[task].parts[client])[:most]
+
+
+def softened(network: Network, teacher: Tensor, x: Tensor, taught: Tensor) -> Tensor:
+    logits = network.call(network.views(teacher), x)
+    return (logits[:, taught] / TEMPERATURE).nan_to_num().softmax(1)
+
+
+def distilling(
+    work: Work, now: Moment, classes: Indices, mix: Callable[[Indices], tuple[Any, Any]]
+) -> Work:
+    """Each client's loss becomes a × distillation from the anchor + b × its own, where `mix` gives
+    a and b for some clients."""
+    taught = work.feed.resident(classes)
+
+    def retouch(batch: Minibatch, clients: Indices) -> Minibatch:
+        factors = np.stack(np.broadcast_arrays(*mix(clients), clients)[:2], 1).astype(np.float32)
+        own = work.feed.resident(factors)
+        soft = softened(now.clients.network, now.memory["anchor"], batch.x.flatten(0, 1), taught)
+        soft = soft.view(*batch.y.shape, -1) * (batch.weight * own[:, :1])[..., None]
+        return batch._replace(weight=batch.weight * own[:, 1:], soft=soft, taught=taught)
+
+    return replace(work, retouch=retouch)
+
+
+def summary(matrix: Sequence[Sequence[float]]) -> dict[str, Any]:
+    """From the accuracy on task j after task i (Lopez-Paz and Ranzato, 2017; Chaudhry et al.,
+    2018)."""
+    scores, earlier = np.array(matrix), range(len(matrix) - 1)
+    forgotten = [scores[j:-1, j].max() - scores[-1, j] for j in earlier]
+    transferred = [scores[-1, j] - scores[j, j] for j in earlier]
+    return {
+        "matrix": scores.tolist(),
+        "average_accuracy": float(scores[-1].mean()),
+        "forgetting": float(np.mean(forgotten or [0.0])),
+        "backward_transfer": float(np.mean(transferred or [0.0])),
+    }

@@ -1,0 +1,138 @@
+"""Continual federated learning by distillation."""
+
+import math
+import statistics
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PositiveFloat
+from torch import Tensor
+
+from phalanx._core import arrays, seeds
+from phalanx._core.arrays import Indices
+from phalanx._core.config import Config
+from phalanx._data.dataset import Data
+from phalanx._learning.clients import Clients
+from phalanx._learning.continual.base import Method, distilling, softened
+from phalanx._learning.hooks import Moment
+from phalanx._learning.optimisers import Descent
+from phalanx._learning.optimisers.adam import Adam
+from phalanx._learning.sampling import PADDING, Sampler
+from phalanx._learning.work import Work
+from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError
+from phalanx.rules._results import DISTRUST
+
+_SERVER_BATCH = 128
+
+
+class CFeD(Method, name="cfed"):
+    """From the second task, a share `review` of each cohort only distils the last task's model on
+    unlabelled surrogate data, with the loss times `weight` (Ma et al., 2022).
+
+    With `server`, the server then distils the clients that its rule trusted, and the last global
+    model, for one pass of Adam at `server_lr` over surrogate data of its own.
+    """
+
+    review: float = Field(default=0.4, gt=0, lt=1)
+    weight: PositiveFloat = 0.1
+    server: bool = False
+    server_lr: PositiveFloat = 0.001
+
+    @property
+    def needs_influence(self) -> bool:
+        return self.server
+
+    def check(self, config: Config, data: Data) -> None:
+        super().check(config, data)
+        if config.weighted:
+            raise PhalanxError("cfed averages learners and reviewers alike: leave weighted out.")
+
+    def held_out(self, config: Config, data: Data) -> Indices:
+        return _pool(config, data) if data.surrogate is None else super().held_out(config, data)
+
+    def notes(self, data: Data) -> list[str]:
+        note = "A tenth of the training rows is held out, unlabelled, as surrogate data."
+        return [note] if data.surrogate is None else []
+
+    def before_training(self, work: Work, now: Moment) -> Work:
+        if not now.task:
+            return work
+        clients, config = now.clients, now.clients.config
+        reviews = self._reviews(config, len(work.clients), now.index)
+        surrogate = clients.rows(_surrogates(clients), work.clients, now.index, config.batch_size)
+        rows = np.full(np.maximum(work.rows.shape, surrogate.shape), PADDING)
+        for chosen, own in ((~reviews, work.rows), (reviews, surrogate)):
+            rows[chosen, : own.shape[1], : own.shape[2]] = own[chosen]
+
+        def mix(some: Indices) -> tuple[Any, Any]:
+            reviewing = np.isin(some, work.clients[reviews])
+            return self.weight * reviewing, ~reviewing
+
+        classes = np.arange(len(work.feed.data.classes))
+        return distilling(replace(work, rows=rows), now, classes, mix)
+
+    def after_aggregation(
+        self, sent: Stack, shares: dict[Any, float], change: Tensor, now: Moment
+    ) -> tuple[Tensor, Tensor]:
+        """The server's rows are dealt in turn to its teachers. Clients that the rule distrusted do
+        not teach, or they would get round it."""
+        if not (self.server and now.task):
+            return now.weights.flat, change
+        clients, feed, network = now.clients, now.clients.feed, now.clients.network
+        before, server = now.weights.flat - change, np.array([clients.count])
+        teachers = [*(k for k, key in enumerate(sent.ids or ()) if shares[key] >= DISTRUST), None]
+        rows = _surrogates(clients).epochs(server, now.index, 1, _SERVER_BATCH)
+        taught = feed.resident(np.arange(len(feed.data.classes)))
+        soft = before.new_zeros(rows.size, len(taught))
+        for k, row in enumerate(teachers[: rows.size]):
+            update = 0 if row is None else arrays.to_tensor(sent[row]).to(before.dtype)
+            x = feed.fetch(rows.ravel()[k :: len(teachers)])[0]
+            soft[k :: len(teachers)] = softened(network, before + update, x, taught)
+        student = now.weights._replace(flat=now.weights.flat.clone())
+        work, descent = clients.work(server, server, rows, now.index), Descent(self.server_lr)
+        gradient = before.new_empty(1, network.size)
+        for step, targets in enumerate(soft.view(rows.shape[1], 1, -1, len(taught))):
+            batch = work.batch(slice(None), step)
+            targets *= self.weight * batch.weight[..., None]
+            batch = batch._replace(weight=0 * batch.weight, soft=targets, taught=taught)
+            clients.training.engine.add(gradient, 0.0, 1.0, batch, student)
+            student.flat[: network.size] += Adam().change(gradient, slice(None), descent)[0]
+        return student.flat, student.flat - before
+
+    def findings(self, config: Config, shares: Any, honest: Any) -> dict[str, float]:
+        reviewers = [
+            share * len(own)
+            for index, own in enumerate(shares)
+            for share in own[self._reviews(config, len(own), index) & honest[index]].tolist()
+        ]
+        if not reviewers:
+            return {}
+        return {
+            "reviewer_share": statistics.fmean(reviewers),
+            "reviewers_distrusted": statistics.fmean(share < DISTRUST for share in reviewers),
+        }
+
+    def _reviews(self, config: Config, n: int, index: int) -> NDArray[np.bool_]:
+        """Which of a cohort of n review. There is a learner in every round."""
+        count = min(max(math.floor(self.review * n), 1), n - 1) if index >= config.rounds else 0
+        return seeds.stream(config.seed, "review", index).permutation(n) < count
+
+
+def _pool(config: Config, data: Data) -> Indices:
+    """The unlabelled rows: the file's, which follow the training rows, or a tenth of those."""
+    count, rng = len(data.train), seeds.stream(config.seed, "surrogate")
+    if data.surrogate is not None:
+        return count + rng.permutation(len(data.surrogate))
+    return rng.permutation(count)[: max(1, count // 10)]
+
+
+def _surrogates(clients: Clients) -> Sampler:
+    def make() -> Sampler:
+        pool, count = _pool(clients.config, clients.feed.data), clients.count + 1
+        parts = np.array_split(pool, count) if len(pool) >= count else [pool] * count
+        return Sampler(parts, clients.config.seed, "surrogate")
+
+    return clients.once("surrogate", make)

@@ -1,0 +1,38 @@
+"""Rehearsal of stored rows."""
+
+from dataclasses import replace
+
+import numpy as np
+from pydantic import PositiveInt
+
+from phalanx._learning.clients import Clients
+from phalanx._learning.continual.base import Method, remembered
+from phalanx._learning.hooks import Moment
+from phalanx._learning.sampling import PADDING, Sampler
+from phalanx._learning.work import Work
+
+
+class Replay(Method, name="replay"):
+    """Each client keeps `size` past rows, equally many from each task, and fills half of every
+    batch with them (Hsu et al., 2018)."""
+
+    size: PositiveInt = 200
+
+    def before_training(self, work: Work, now: Moment) -> Work:
+        if not now.task:
+            return work
+        clients, config = now.clients, now.clients.config
+        past = clients.once(("replay", now.task), lambda: self._past(clients, now.task))
+        within, half = now.index % config.rounds, max(1, config.batch_size // 2)
+        new = clients.rows(clients.sampler(now.task), work.clients, within, half)
+        old = past.steps(work.clients, within, new.shape[1], half)
+        old[np.arange(old.shape[2]) >= (new >= 0).sum(axis=2, keepdims=True)] = PADDING
+        return replace(work, rows=np.concatenate([new, old], axis=2))
+
+    def _past(self, clients: Clients, task: int) -> Sampler:
+        shares = [len(part) for part in np.array_split(np.arange(self.size), task)]
+        parts = [
+            np.concatenate([remembered(clients, k, client, most) for k, most in enumerate(shares)])
+            for client in range(clients.count)
+        ]
+        return Sampler(parts, clients.config.seed, "replay", task)

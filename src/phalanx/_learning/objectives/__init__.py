@@ -1,0 +1,7 @@
+"""What training minimises, and how a model is judged."""
+
+from phalanx._learning.objectives.base import Objective
+from phalanx._learning.objectives.classification import Classification
+from phalanx._learning.objectives.regression import Regression
+
+__all__ = ["Classification", "Objective", "Regression"]

@@ -1,0 +1,90 @@
+"""The base class of objectives."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor
+
+from phalanx._core.component import Component
+from phalanx._data.dataset import Data
+from phalanx.errors import PhalanxError
+
+_RISES = {"accuracy": True, "r2": True, "loss": False, "mse": False}
+_TAKEN = {"round", "loss", "diverged", "task", "rejected", "rule", "attack", "setting", "runs"}
+
+
+class Objective(Component):
+    """A loss to train on, and metrics to report. Override `loss`, and perhaps `metrics`.
+
+    `accuracy` is always measured for classes, and `mse` and `r2` for numbers.
+    """
+
+    targets: ClassVar[Literal["classes", "numbers"]] = "classes"
+    """What the labels are. Numbers are standardised for `loss`, so that any scale trains alike."""
+    headline: ClassVar[str | None] = None
+    """The metric that tables show and rank by; by default `accuracy`, or `r2`."""
+    higher_is_better: ClassVar[bool | None] = None
+    """Which way the headline ranks, if it is a metric of your own."""
+    _family = "objective"
+
+    def loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """One loss a row, or else their mean, which is slower. For classes, `outputs` are rows ×
+        classes logits; for numbers, there is one a row."""
+        raise PhalanxError(f"The objective {self.name} must define loss.")
+
+    def metrics(self, outputs: Tensor, labels: Tensor) -> Mapping[str, Any]:
+        """Further figures, from all the test rows. Numbers are in their own units here."""
+        return {}
+
+    def _ranking(self) -> tuple[str, bool]:
+        """The headline, and whether higher is better."""
+        name = self.headline or ("accuracy" if self.targets == "classes" else "r2")
+        rises = _RISES.get(name) if self.higher_is_better is None else self.higher_is_better
+        if rises is None:
+            raise PhalanxError(f"{self.name} must set higher_is_better, for its headline {name}.")
+        return name, rises
+
+    def _shaped(self, outputs: Tensor) -> Tensor:
+        """A column of predictions would broadcast against a row of labels."""
+        return outputs.squeeze(1) if self.targets == "numbers" and outputs.dim() == 2 else outputs
+
+    def _losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        if self.targets == "numbers":
+            labels = labels.to(outputs.dtype)
+        losses = self.loss(self._shaped(outputs), labels)
+        if not isinstance(losses, Tensor) or losses.shape not in ((), (len(labels),)):
+            raise PhalanxError(f"{self.name}.loss must return a tensor with one loss for each row.")
+        return losses
+
+    def _check_outputs(self, outputs: Any, rows: int, classes: int) -> None:
+        shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        if self.targets == "numbers":
+            if shape not in ((rows,), (rows, 1)):
+                raise PhalanxError(f"The model must return {rows} × 1 numbers here, not {shape}.")
+        elif len(shape) != 2 or shape[0] != rows or int(shape[1]) < classes:
+            raise PhalanxError(
+                f"The model must return {rows} × {classes} logits here, not {shape}."
+            )
+
+    def _measure(self, outputs: Tensor, labels: Tensor, data: Data) -> dict[str, Any]:
+        outputs = self._shaped(outputs)
+        if self.targets == "classes":
+            found: dict[str, Any] = {
+                "accuracy": int((outputs.argmax(1) == labels).sum()) / len(labels)
+            }
+        else:
+            mean, std = data.target_scale
+            outputs, labels = outputs.cpu().double(), labels.cpu().double()
+            error, spread = float((outputs - labels).square().mean()), float(labels.var(False))
+            found = {"mse": error * std * std, "r2": 1 - error / spread if spread else None}
+            outputs, labels = outputs * std + mean, labels * std + mean
+        own = {name: float(value) for name, value in self.metrics(outputs, labels).items()}
+        if taken := _TAKEN & own.keys():
+            raise PhalanxError(f"{self.name} cannot call a metric {min(taken)!r}: that is taken.")
+        return found | own
+
+    def _at_chance(self, data: Data) -> dict[str, Any]:
+        """The metrics of a run that diverged. Only accuracy has a floor to count it at."""
+        if self.targets == "classes":
+            return {self._ranking()[0]: None, "accuracy": 1 / len(data.classes)}
+        return dict.fromkeys(("mse", "r2", self._ranking()[0]))

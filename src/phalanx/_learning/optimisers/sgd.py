@@ -1,0 +1,31 @@
+"""Stochastic gradient descent, with momentum."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from phalanx._core.config import Config
+from phalanx._learning.optimisers.base import Descent, Optimiser, ServerOptimiser
+
+
+class SGD(Optimiser, name="sgd"):
+    """Step against the gradient or, with `momentum`, against the client's running mean of it."""
+
+    linear = True
+
+    def change(self, gradients: Tensor, busy: Any, descent: Descent) -> Tensor:
+        if (velocity := descent.velocity) is None:
+            return gradients.mul_(-descent.rate)
+        velocity[busy] = velocity[busy].lerp(-descent.rate * gradients[busy], 1 - descent.momentum)
+        return velocity
+
+
+class ServerSGD(ServerOptimiser, name="sgd"):
+    """Add the aggregate or, with `server_momentum`, its decaying sum."""
+
+    def direction(self, aggregate: Tensor, moments: dict[str, Tensor], config: Config) -> Tensor:
+        if not config.server_momentum:
+            return aggregate
+        velocity = moments.setdefault("first", torch.zeros_like(aggregate))
+        return velocity.mul_(config.server_momentum).add_(aggregate)

@@ -1,0 +1,114 @@
+"""Local training: a cohort turns the global model into a stack of updates."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phalanx._core.config import Config
+from phalanx._learning import momentum
+from phalanx._learning.engines import Loop
+from phalanx._learning.momentum import Momenta
+from phalanx._learning.network import Weights
+from phalanx._learning.optimisers import Descent, Optimiser
+from phalanx._learning.threads import side_by_side
+from phalanx._learning.work import Work
+
+_CHUNK_VALUES = {"cpu": 1 << 21}
+_DEVICE_CHUNK_VALUES = 1 << 28
+
+
+class LocalTraining:
+    def __init__(
+        self, engine: Loop, optimiser: Optimiser, config: Config, activations: int
+    ) -> None:
+        self.network, self.engine = engine.network, engine
+        self.optimiser, self.config = optimiser, config
+        self.cost = self.network.layout.size + config.batch_size * activations
+        """About how many values one client's step holds."""
+        self._spare = self.network.first.flat.new_empty(0)
+
+    def at_rest(self, population: int) -> Momenta | None:
+        like = self.network.first.flat[: self.network.size]
+        return momentum.at_rest(population, like) if self.config.momentum else None
+
+    def train(
+        self, work: Work, start: Weights, momenta: Momenta | None, reuse: bool = False
+    ) -> Weights:
+        """Each client's update, and its counters. The updates must not be changed, and last only
+        as long as `momenta` stay as they are; with `reuse`, until the next such call."""
+        count, beta = len(work.clients), self.config.momentum
+        fused, engine = self._is_one_gradient(work), work.engine or self.engine
+        slots = None if momenta is None else momentum.opened(momenta, work.seats, work.rate)
+        store = None if momenta is None else momenta["values"]
+        in_place = fused and momenta is not None and count == len(momenta["slots"])
+        updates = store if in_place and store is not None else self._room(count, reuse)
+        counters = {name: v.expand(count, *v.shape).clone() for name, v in start.counters.items()}
+
+        def chunk(part: slice) -> None:
+            velocity = index = None
+            if store is not None and slots is not None and not in_place:
+                index = torch.from_numpy(slots[part]).to(store.device)
+                velocity = torch.index_select(store, 0, index, out=updates[part] if fused else None)
+            if fused:
+                engine.add(updates[part], beta, -work.rate * (1 - beta), work.batch(part, 0), start)
+            else:
+                own = Weights(updates[part], {name: v[part] for name, v in counters.items()})
+                self._descend(work, part, start, own, Descent(work.rate, beta, velocity))
+            if store is not None and index is not None and velocity is not None:
+                for slot, row in zip(index.tolist(), velocity, strict=True):
+                    store[slot] = row
+
+        parallel = self.network.device.type == "cpu" and not engine.draws and not work.projection
+        side_by_side(chunk, self._chunks(count), parallel)
+        return Weights(updates, counters)
+
+    def _is_one_gradient(self, work: Work) -> bool:
+        """Whether the update is one scaled gradient, so that `_descend` can be skipped."""
+        extras = work.penalty or work.frozen or work.projection or self.config.weight_decay
+        plain = self.optimiser.linear and not extras and not self.network.buffered
+        return plain and work.rows.shape[1] == 1
+
+    def _room(self, count: int, reuse: bool) -> Tensor:
+        if reuse and len(self._spare) == count:
+            return self._spare
+        room = self._spare.new_empty(count, self.network.layout.size)
+        self._spare = room if reuse else self._spare
+        return room
+
+    def _chunks(self, count: int) -> list[slice]:
+        """Even parts of the cohort that fit the cache, or the device. Only sizes decide them."""
+        room = _CHUNK_VALUES.get(self.network.device.type, _DEVICE_CHUNK_VALUES)
+        parts = -(-count * self.cost // room)
+        parts = min(count, parts + parts % 2 if parts > 1 else 1)
+        edges = (k * count // parts for k in range(parts + 1))
+        return list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+    def _descend(
+        self, work: Work, part: slice, start: Weights, own: Weights, descent: Descent
+    ) -> None:
+        """Any number of steps, with any optimiser. `own` ends as the clients' updates."""
+        config, size, clients = self.config, self.network.size, work.clients[part]
+        weights = own.flat.copy_(start.flat)[:, :size]
+        gradients, engine = weights.new_empty(len(weights), size), work.engine or self.engine
+        for step, busy in enumerate(work.rows[part].max(axis=2).T >= 0):
+            if not busy.any():
+                break
+            at = start if step == 0 and not self.network.buffered else own
+            engine.add(gradients, 0.0, 1.0, work.batch(part, step), at)
+            if config.weight_decay:
+                gradients.add_(weights, alpha=config.weight_decay)
+            if config.prox and step:
+                gradients.add_(weights - start.flat[:size], alpha=config.prox)
+            if work.penalty is not None:
+                gradients += work.penalty(weights, clients)
+            if work.frozen is not None:
+                bound = work.feed.resident(np.isin(clients, work.frozen[0]))
+                gradients.masked_fill_(bound[:, None] & work.frozen[1][:size], 0.0)
+            rows: Any = slice(None) if busy.all() else work.feed.resident(busy.copy())
+            weights[rows] += self.optimiser.change(gradients, rows, descent)[rows]
+            for row in own.flat if work.projection is not None else ():
+                row.copy_(start.flat + work.projection(row - start.flat))  # type: ignore[misc]
+        own.flat.sub_(start.flat)

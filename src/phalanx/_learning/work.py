@@ -1,0 +1,55 @@
+"""What a cohort is to train on in one round, and the batches made from that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from phalanx._core import seeds
+from phalanx._core.arrays import Indices
+from phalanx._learning.engines import Loop, Minibatch
+from phalanx._learning.feed import Feed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """Methods and attacks change it with `dataclasses.replace`."""
+
+    feed: Feed
+    seed: int
+    index: int
+    """How many rounds came before."""
+    clients: Indices
+    seats: Indices
+    """Each client's place in the table of momenta."""
+    rate: float
+    rows: Indices
+    """clients × steps × batch."""
+    corrupt: Callable[[Tensor, Tensor, NDArray[np.bool_], Indices, int], None] | None = None
+    """Changes a step's inputs and labels in place, given the rows in use, the clients, the step."""
+    retouch: Callable[[Minibatch, Indices], Minibatch] | None = None
+    """Changes some clients' finished batch, as distillation does."""
+    penalty: Callable[[Tensor, Indices], Tensor] | None = None
+    """A gradient to add, from some clients' weights and their ids."""
+    frozen: tuple[Indices, Tensor] | None = None
+    """Some clients, and a mask of the coordinates that they leave alone."""
+    projection: Callable[[Tensor], Tensor] | None = None
+    """Changes each client's update after every step."""
+    engine: Loop | None = None
+    """Where gradients come from, if not from the objective."""
+
+    def batch(self, part: slice, step: int) -> Minibatch:
+        """One step's batch for a part of the cohort."""
+        feed, clients, rows = self.feed, self.clients[part], self.rows[part, step]
+        (x, y), used = feed.fetch(rows), rows >= 0
+        if feed.augment != "none":
+            rngs = [seeds.stream(self.seed, "augment", self.index, step, c) for c in clients]
+            x = feed.augmented(x, rngs)
+        if self.corrupt is not None:
+            self.corrupt(x, y, used, clients, step)
+        weight = (used / np.maximum(used.sum(axis=1, keepdims=True), 1)).astype(np.float32)
+        keys = seeds.derive(self.seed, "layers", self.index, step, bits=32) + clients * 0x9E3779B1
+        made = Minibatch(x, y, *map(feed.resident, (weight, used, keys)))
+        return made if self.retouch is None else self.retouch(made, clients)

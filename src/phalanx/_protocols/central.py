@@ -1,0 +1,46 @@
+"""Training with a server: in each round a cohort trains, and one defence aggregates."""
+
+from dataclasses import replace
+
+from phalanx._protocols.attackers import Attackers
+from phalanx._protocols.server import Server
+from phalanx._protocols.setting import Setting
+from phalanx._protocols.state import Record, State
+
+
+class Central:
+    """A protocol is `init` and `round`. `Simulation` evaluates, records and resumes any of them."""
+
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self.server = setting, Server(setting)
+        self.attackers = Attackers(setting, self.server)
+
+    def init(self) -> State:
+        weights, counters = self.setting.network.first
+        return State(weights=weights, counters=counters, **self.setting.at_rest())
+
+    def round(self, state: State) -> tuple[State, Record]:
+        setting, attackers, server = self.setting, self.attackers, self.server
+
+        cohort = setting.sample(state.index)
+        work = attackers.poison(setting.assign(cohort, state), state)
+        retrain = attackers.retraining(work, state)
+        clean, counters = setting.train(work, state)
+        record = Record(round=state.index + 1, updates=clean, byzantine=attackers.among(cohort))
+        if setting.overflowed(clean):
+            return replace(state, index=state.index + 1), replace(record, diverged=True)
+
+        state, sent, found = attackers.strike(clean, retrain, state)
+        verdict = server.defend(sent, state)
+        if verdict.aggregate is not None:
+            state = server.apply(verdict, counters, state)
+            state = server.restart_if_flagged(verdict, state)
+
+        return setting.close_round(state), replace(
+            record,
+            updates=sent,
+            aggregate=verdict.aggregate,
+            rejected=verdict.rejected,
+            influence=verdict.influence,
+            measurements=found | verdict.measurements,
+        )

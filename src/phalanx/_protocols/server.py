@@ -1,0 +1,109 @@
+"""The simulated server: it runs the defence, and applies the result."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from phalanx._core import arrays
+from phalanx._core.arrays import Array
+from phalanx._protocols.setting import Setting
+from phalanx._protocols.state import State
+from phalanx._updates.intake import sound_rows
+from phalanx._updates.stack import Stack
+from phalanx.errors import TooFewUpdatesError
+from phalanx.rules._defend import Supplies, defend
+
+
+@dataclass(frozen=True)
+class Verdict:
+    sound: Stack
+    rejected: list[Any]
+    influence: dict[Any, float] | None
+    aggregate: Array | None = None
+    """None if too few updates were left."""
+    state: dict[str, Any] | None = None
+    measurements: dict[str, Any] = field(default_factory=dict)
+
+
+class Server:
+    def __init__(self, setting: Setting) -> None:
+        self.setting, self.plan, self.config = setting, setting.plan, setting.config
+        hooks = self.plan.hooks.values()
+        self.explains = self.config.explain or any(method.needs_influence for method in hooks)
+
+    def public(self, ids: Any, state: State) -> Supplies:
+        """What the defence is given that attackers know too."""
+        setting, weights = self.setting, None
+        if self.config.weighted:
+            sizes = setting.clients.sampler(state.index // self.config.rounds).sizes
+            weights = dict(zip(ids, sizes[ids].tolist(), strict=True))
+        base = setting.stack(state.weights[None])
+        return Supplies(base=base, model=setting.function, weights=weights)
+
+    def _supplies(self, ids: Any, state: State) -> Supplies:
+        clients, needs = self.setting.clients, self.plan.defence._needs
+        supplies = self.public(ids, state)
+        if "reference" in needs:
+            work = clients.assign_server(state.index)
+            own = clients.training.train(work, state.model, state.root_momenta)
+            supplies = replace(supplies, reference=self.setting.stack(own.flat))
+        if "root_data" in needs:
+            rows = clients.tasks[state.index // self.config.rounds].root
+            supplies = replace(supplies, root_data=clients.feed.fetch(rows))
+        return supplies
+
+    def defend(self, sent: Stack, state: State) -> Verdict:
+        ids, (sound, bad) = list(sent.ids or ()), sound_rows(sent)
+        supplies = self._supplies(ids, state)
+        skipped = Verdict(sound, bad, dict.fromkeys(ids, 0.0) if self.explains else None)
+        if len(bad) == len(ids):
+            return skipped
+        try:
+            with torch.enable_grad():
+                outcome = defend(
+                    self.plan.defence,
+                    sound,
+                    self.plan.f,
+                    dict.fromkeys(bad, "not finite"),
+                    supplies,
+                    state=state.defence,
+                    seed=self.config.seed,
+                    explain=self.explains,
+                )
+        except TooFewUpdatesError:
+            return skipped
+        aggregate = outcome.row.values()[0]
+        influence = outcome.influence(ids) if self.explains else None
+        return Verdict(sound, bad, influence, aggregate, outcome.state, outcome.measurements)
+
+    def apply(self, verdict: Verdict, counters: dict[str, Tensor], state: State) -> State:
+        """Counters take the cohort's median."""
+        config, network = self.config, self.setting.network
+        change = arrays.to_tensor(verdict.aggregate).to(state.weights.dtype, copy=True)
+        step = change[: network.size]
+        direction = self.plan.server_optimiser.direction(step, state.moments, config)
+        torch.mul(direction, config.server_lr or 1.0, out=step)
+        weights = state.weights + change
+        network.keep_variances_positive(weights)
+        influence = verdict.influence or {}
+        shares = {key: float(np.float32(own) * len(influence)) for key, own in influence.items()}
+        for method, now in self.setting.hooks(state):
+            now = replace(now, weights=now.weights._replace(flat=weights))
+            weights, change = method.after_aggregation(verdict.sound, shares, change, now)
+        medians = {k: own.long().median(dim=0).values.to(own.dtype) for k, own in counters.items()}
+        return replace(
+            state, weights=weights, counters=medians, last_change=change, defence=verdict.state
+        )
+
+    def restart_if_flagged(self, verdict: Verdict, state: State) -> State:
+        """The first time that a stage flags clients, note them; with `restart`, begin again."""
+        flagged = verdict.measurements.get(f"{self.plan.detector}/flagged")
+        if not flagged or state.flagged:
+            return state
+        state = replace(state, flagged=list(flagged), flagged_in=state.index + 1)
+        if not self.config.restart:
+            return state
+        return replace(state, weights=self.setting.network.first.flat, **self.setting.at_rest())

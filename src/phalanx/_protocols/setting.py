@@ -1,0 +1,148 @@
+"""A plan made ready to run: its model and data on the device, and the steps that need no server."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from phalanx import _compute
+from phalanx._compute.sources import Dense
+from phalanx._core import arrays, seeds
+from phalanx._core.arrays import Indices
+from phalanx._learning import engines
+from phalanx._learning.building import build_module, seeded
+from phalanx._learning.clients import Clients
+from phalanx._learning.feed import Feed
+from phalanx._learning.function import ModelFunction
+from phalanx._learning.hooks import Hooks, Moment
+from phalanx._learning.network import Network
+from phalanx._learning.training import LocalTraining
+from phalanx._learning.work import Work
+from phalanx._protocols.plan import Plan
+from phalanx._protocols.state import State
+from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError, unknown
+
+T = TypeVar("T")
+
+
+class Setting:
+    """Make and use it inside `single_threaded_libraries`. It holds nothing that a round changes."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.config, self.backend = plan, plan.config, _compute.select(plan.device)
+        self.network, self.feed = network, feed = new_network(plan)
+        training, note = new_training(plan, network, feed)
+        self.clients = Clients(plan.config, feed, training, plan.divide(), plan.schedule)
+        self.notes = [note] if note else []
+        self.function = ModelFunction(
+            network.call, network.views, network.layout.size, network.trained, plan.objective
+        )
+
+    def at_rest(self) -> dict[str, Any]:
+        """The parts of a state that start anew with a task: all momentum."""
+        at_rest = self.clients.training.at_rest
+        return {"momenta": at_rest(self.clients.count), "root_momenta": at_rest(1), "moments": {}}
+
+    def hooks(self, state: State) -> Iterator[tuple[Hooks, Moment]]:
+        for name, method in self.plan.hooks.items():
+            memory = state.memory.setdefault(name, {})
+            yield method, Moment(self.clients, state.index, state.model, memory)
+
+    def stack(self, rows: Tensor, ids: list[int] | None = None) -> Stack:
+        source = Dense(arrays.place(rows, self.backend.device), self.backend)
+        return Stack._over(source, ids, self.network.layout)
+
+    def sample(self, index: int) -> Indices:
+        plan = self.plan
+        if plan.cohort == plan.clients:
+            return np.arange(plan.clients)
+        rng = seeds.stream(self.config.seed, "cohort", index)
+        return np.sort(rng.choice(plan.clients, plan.cohort, replace=False))
+
+    def assign(self, cohort: Indices, state: State) -> Work:
+        work = self.clients.assign(cohort, state.index)
+        for method, now in self.hooks(state):
+            work = method.before_training(work, now)
+        return work
+
+    def train(self, work: Work, state: State) -> tuple[Stack, dict[str, Tensor]]:
+        """The cohort's updates, which last until the next call, and their counters."""
+        trained = self.clients.training.train(work, state.model, state.momenta, reuse=True)
+        return self.stack(trained.flat, work.clients.tolist()), trained.counters
+
+    def overflowed(self, clean: Stack) -> bool:
+        """Whether honest training itself has left the numbers, for half the cohort or more."""
+        return bool(2 * np.isfinite(clean._squares()).sum() <= len(clean))
+
+    def close_round(self, state: State) -> State:
+        following = replace(state, index=state.index + 1)
+        between = following.index % self.config.rounds == 0 and following.index < self.plan.rounds
+        if not between or not state.weights.sum().isfinite():
+            return following
+        for method, now in self.hooks(state):
+            method.end_task(now)
+        return replace(following, **self.at_rest())
+
+
+def new_network(plan: Plan, decoy: bool = False) -> tuple[Network, Feed]:
+    """With the run's first weights; a decoy has others, drawn in the same way."""
+    with seeded(plan.config.seed, "decoy" if decoy else "model", device=plan.device):
+        module = build_module(plan.model, plan.inputs)
+        feed = Feed(plan.config, plan.data, plan.device, module)
+        _materialise(module, feed)
+        plan.init.apply(module)
+    if plan.start is not None and not decoy:
+        plan.start.apply(module)
+    return Network(module, plan.device, feed.prepare), feed
+
+
+def new_training(plan: Plan, network: Network, feed: Feed) -> tuple[LocalTraining, str]:
+    """With a note if clients must train in a loop. Raises if the model does not fit."""
+    trial = engines.Minibatch.whole(*feed.fetch(np.arange(4).reshape(2, 2) % len(feed.y)))
+    objective, classes, x = plan.objective, len(plan.data.classes), trial.x[0]
+    engine, reason = _fitted(
+        feed, lambda: engines.choose(network, objective, trial, classes, plan.config.batched)
+    )
+    outputs, activations = _traced(network, x)
+    if objective.headline is not None:
+        known = ["loss", *objective._measure(outputs, trial.y[0], plan.data)]
+        if objective.headline not in known:
+            raise unknown("headline", objective.headline, known, f" of {objective.name}")
+    note = reason and f"Clients train in a loop, as the model cannot be batched: {reason}."
+    return LocalTraining(engine, plan.optimiser, plan.config, activations), note
+
+
+def _fitted(feed: Feed, attempt: Callable[[], T]) -> T:
+    """N × H × W arrays were given a channel, but the model may want them as sequences."""
+    try:
+        return attempt()
+    except PhalanxError as error:
+        feed.prepare.planar = feed.data.kind == "image" and feed.data.shape[0] == 1
+        try:
+            return attempt()
+        except PhalanxError:
+            raise error from None
+
+
+def _materialise(module: nn.Module, feed: Feed) -> None:
+    """Lazy layers take their sizes from their first batch."""
+    if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters()):
+        forward, x = module.to(feed.device).eval(), feed.fetch(np.zeros(2, np.int64))[0]
+        _fitted(feed, lambda: engines.tried(forward, feed.prepare(x)))
+
+
+def _traced(network: Network, x: Tensor) -> tuple[Tensor, int]:
+    """The outputs, and about how many values one row leaves behind on the way."""
+    sizes = [x.numel()]
+    module = network.export(network.first)
+    for layer in module.modules():
+        if not list(layer.children()):
+            layer.register_forward_hook(
+                lambda _, __, out: sizes.append(out.numel() if isinstance(out, Tensor) else 0)
+            )
+    with seeded(0, device=x.device):
+        outputs = module(network.call.prepare(x))
+    return getattr(outputs, "logits", outputs), sum(sizes) // len(x)

@@ -1,0 +1,41 @@
+"""The model and rows that a caller gives `aggregate` or `poison`."""
+
+from typing import Any
+
+import numpy as np
+
+from phalanx._compute.sources import Dense
+from phalanx._updates.intake import Intake
+from phalanx._updates.stack import Stack
+from phalanx.errors import warn
+from phalanx.rules._defend import Supplies
+
+
+def given(base: Any, model: Any, **others: Any) -> set[str]:
+    """The needs that these arguments meet. The model's own weights can serve as the base."""
+    arguments = others | {"model": model, "base": model if base is None else base}
+    return {name for name, value in arguments.items() if value is not None}
+
+
+def gathered(intake: Intake, needs: Any, model: Any, objective: Any, rows: Any) -> Supplies:
+    """Only what is needed is looked at, so a call that needs no model never loads torch."""
+    base = None if intake.base is None else Stack._over(intake.base, None, intake.columns)
+    function = None
+    if model is not None and ("model" in needs or ("base" in needs and base is None)):
+        from phalanx._learning.binding import bind
+
+        bound = bind(model, intake.columns, objective)
+        function = bound.function
+        if base is None:
+            own = Dense(intake.stack.asarray(bound.weights)[None], intake.backend)
+            base = Stack._over(own, None, intake.columns)
+            if 2 * np.median(intake.stack.distances(base)) < np.median(intake.stack.norms()):
+                warn(
+                    "The updates look like whole models, but without base= they are taken for "
+                    "changes to the model. Pass base=model.state_dict()."
+                )
+    if rows is not None and {"root_data", "data", "model"} & set(needs):
+        from phalanx._learning.binding import as_pair
+
+        rows = as_pair(rows, "The data", function)
+    return Supplies(base=base, model=function, root_data=rows)
