@@ -29,7 +29,7 @@ N, F, D = 15, 3, 37
 
 
 def play(updates, spec, f=F, **options):
-    if phalanx.chain(spec)._needs_reference:
+    if phalanx.chain(spec).rule.needs_reference:
         options["reference"] = np.ones(
             len(next(iter(updates.values() if isinstance(updates, dict) else updates)))
         )

@@ -81,10 +81,10 @@ def test_a_run_resumes_from_its_checkpoint_to_the_same_bits(tmp_path, monkeypatc
     setting, step, steps = QUICK | {"rounds": 8, "byzantine": 1} | extra, Simulation.step, []
 
     def interrupted(self):
-        steps.append(self.progress.index)
+        steps.append(self.state.index)
         if len(steps) == 6:
             raise KeyboardInterrupt
-        step(self)
+        return step(self)
 
     expected = phalanx.run(**setting)
     monkeypatch.setenv("PHALANX_CHECKPOINT_SECONDS", "0")

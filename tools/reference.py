@@ -13,12 +13,13 @@ A **spec** names a component in Python, on the command line and in TOML: `median
 and are never evaluated. Case, and `-` or `_`, make no difference. A parameter may be given by
 position, and a bare word is a string. [Choosing a defence](defences.md) explains the promises, and
 [Attacks and audits](attacks.md) what an attack sees. Every attack also takes `start` and `stop`."""
-TITLES = {"continual": "Continual learning"}
+TITLES = {"server_optimizers": "Server optimizers", "continual": "Continual learning"}
 
 
 def component(entry: dict) -> str:
     facts = [f"Needs {entry['requirement']}." if "requirement" in entry else ""]
     facts += ["f must be given." if entry.get("needs_f") else ""]
+    facts += [f"It needs `{need}`." for need in entry.get("needs", ())]
     facts += [
         f"{key.capitalize()}: **{entry[key]}**." for key in ("promise", "sees") if key in entry
     ]

@@ -8,11 +8,17 @@ from ._checkpoints.merge import aggregate_files as aggregate_files
 from ._core.plugins import load_plugin as load_plugin
 from ._core.state import load_state as load_state
 from ._core.state import save_state as save_state
+from ._data.partitions import Partition as Partition
 from ._data.partitions import partition as partition
+from ._learning.function import ModelFunction as ModelFunction
+from ._learning.objectives import Classification as Classification
+from ._learning.objectives import Objective as Objective
+from ._learning.objectives import Regression as Regression
 from ._protocols.aggregate import Aggregation as Aggregation
 from ._protocols.aggregate import aggregate as aggregate
 from ._protocols.poison import Poisoning as Poisoning
 from ._protocols.poison import poison as poison
+from ._protocols.state import Record as Record
 from ._studies.audit.command import audit as audit
 from ._studies.catalogue import components as components
 from ._studies.compare import compare as compare
@@ -20,6 +26,7 @@ from ._studies.results import Audit as Audit
 from ._studies.results import Comparison as Comparison
 from ._studies.results import Run as Run
 from ._studies.run import run as run
+from ._studies.simulate import simulate as simulate
 from ._studies.store import load_results as load_results
 from ._updates.layout import Layout as Layout
 from ._updates.stack import Stack as Stack

@@ -23,6 +23,9 @@ from phalanx._core.console import print_json
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Save the results here.")]
 
 
+Board = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write curves for TensorBoard as the runs go.")
+]
 Workers = Annotated[
     int | None, typer.Option(metavar="N", help="Spread the runs over a local Dask cluster.")
 ]
@@ -67,6 +70,7 @@ def compare(
     plugin: Plugins = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
+    tensorboard: Board = None,
     **settings: Any,
 ) -> None:
     """Print the table of attacks against defences.
@@ -75,7 +79,7 @@ def compare(
     With --out, only missing runs are computed, and report.html is written.
     """
     settings |= {"out": out, "plugin": plugin, "workers": workers, "scheduler": scheduler}
-    with _working(file, json, **settings) as request:
+    with _working(file, json, tensorboard=tensorboard, **settings) as request:
         from phalanx._studies.compare import compare_request
 
         if request.out is None:  # Only the store and the report show influence.
@@ -96,6 +100,7 @@ def audit(
     plugin: Plugins = None,
     workers: Workers = None,
     scheduler: Scheduler = None,
+    tensorboard: Board = None,
     **settings: Any,
 ) -> None:
     """Try hard to break the defence that --rule names.
@@ -104,7 +109,7 @@ def audit(
     and adaptive attacks. --attack adds attacks to try first.
     """
     settings |= {"out": out, "plugin": plugin, "workers": workers, "scheduler": scheduler}
-    with _working(file, json, budget=budget, **settings) as request:
+    with _working(file, json, tensorboard=tensorboard, budget=budget, **settings) as request:
         from phalanx._data.downloads import cache
         from phalanx._studies.audit.command import audit_request
 
@@ -135,10 +140,13 @@ def run(
     out: Out = None,
     json: Json = False,
     plugin: Plugins = None,
+    tensorboard: Board = None,
     **settings: Any,
 ) -> None:
     """Train one model under one attack and one defence."""
-    with _working(file, json, out=out, plugin=plugin, **settings) as request:
+    with _working(
+        file, json, tensorboard=tensorboard, out=out, plugin=plugin, **settings
+    ) as request:
         from phalanx._studies.run import run_request
 
         result = run_request(request)

@@ -23,7 +23,8 @@ def comparison(result: "Comparison") -> None:
     if result.runs:
         configs = [each.config for each in result.runs]
         shared = [k for k in _HEADLINE if all(c[k] == configs[0][k] for c in configs)]
-        print("Test accuracy, with " + ", ".join(f"{k} = {configs[0][k]}" for k in shared))
+        names = " or ".join(dict.fromkeys(each.headline for each in result.runs))
+        print(f"Test {names}, with " + ", ".join(f"{k} = {configs[0][k]}" for k in shared))
         print(f"\n{result}")
     for note in dict.fromkeys(n for each in result.runs for n in each.notes if "diverged" not in n):
         print(note)
@@ -62,7 +63,7 @@ def run(result: "Run") -> None:
     shown = {k: v for k, v in result.config.items() if v != defaults[k] or k in _TRAINING}
     settings = ", ".join(f"{key}={value}" for key, value in shown.items())
     print(_wrapped(f"Settings: {settings}"), end="\n\n")
-    names = ("round", "accuracy", "loss", "validation_accuracy", "backdoor_success")
+    names = ("round", *result.metrics, f"validation_{result.headline}", "backdoor_success")
     columns = [name for name in names if any(name in record for record in result.history)]
     rows = [[_figure(record.get(name)) for name in columns] for record in result.history]
     print("\n".join(aligned([columns, *rows])), end="\n\n")
@@ -85,18 +86,23 @@ def run(result: "Run") -> None:
         print(note)
     if result.backdoor_success is not None:
         print(f"Backdoor success: {result.backdoor_success:.4f}")
-    print(f"Accuracy: {result.accuracy:.4f}")
+    for name in sorted(result.metrics, key=lambda name: name == result.headline):
+        if name != "loss" or name == result.headline:
+            print(f"{'Accuracy' if name == 'accuracy' else name}: {_figure(result.metrics[name])}")
 
 
 def _figure(value: Any) -> str:
-    return "-" if value is None else f"{value:.4f}" if isinstance(value, float) else str(value)
+    if not isinstance(value, float):
+        return "-" if value is None else str(value)
+    return f"{value:.4f}" if value == 0 or 1e-4 <= abs(value) < 1e6 else f"{value:.4e}"
 
 
 def components(found: dict[str, list[dict[str, Any]]]) -> None:
     for kind, entries in found.items():
-        print(kind.capitalize())
+        print(kind.replace("_", " ").capitalize())
         for item in entries:
             facts = [item.get("requirement"), "needs f" if item.get("needs_f") else None]
+            facts += [f"needs {need}" for need in item.get("needs", ())]
             facts += [f"{key}: {item[key]}" for key in ("promise", "sees") if key in item]
             listed = "; ".join(filter(None, facts))
             print(f"  {item['spec']}" + (f"  [{listed}]" if listed else ""))

@@ -5,10 +5,12 @@ from typing import Any
 
 from phalanx._core import spec
 from phalanx._core.component import Component, registered
-from phalanx._data.partitions import Scheme
+from phalanx._data.partitions import Partition
 from phalanx._data.tasks import Sequencing
+from phalanx._learning.continual import Method
 from phalanx._learning.initialisation import Initialisation
-from phalanx._learning.methods import Method
+from phalanx._learning.objectives import Objective
+from phalanx._learning.optimisers import Optimiser, ServerOptimiser
 from phalanx._learning.schedules import Schedule
 from phalanx.attacks import Attack
 from phalanx.errors import unknown
@@ -19,9 +21,12 @@ KINDS: dict[str, type[Component]] = {
     "rules": Rule,
     "stages": Stage,
     "attacks": Attack,
-    "partitions": Scheme,
+    "partitions": Partition,
     "models": Model,
     "initialisations": Initialisation,
+    "objectives": Objective,
+    "optimizers": Optimiser,
+    "server_optimizers": ServerOptimiser,
     "schedules": Schedule,
     "tasks": Sequencing,
     "continual": Method,
@@ -58,4 +63,6 @@ def _describe(cls: type[Component]) -> dict[str, Any]:
     }
     example = cls.model_construct()
     facts = ("requirement", "needs_f", "promise", "sees")
+    if needs := sorted(getattr(example, "needs", ())):
+        entry["needs"] = needs
     return entry | {fact: getattr(example, fact) for fact in facts if hasattr(example, fact)}

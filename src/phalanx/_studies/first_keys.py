@@ -141,12 +141,12 @@ def _fields(component: Component) -> dict[str, Any]:
     """Without those that a later release gave its bases."""
     cls = type(component)
     ours = [base for base in cls.__mro__ if is_builtin(base) and issubclass(base, Component)]
-    known = {name for base in ours for name in _names().get(base.__qualname__, [()])[-1]}
-    added = {name for base in ours for name in base.model_fields} - known
+    known = [name for base in ours for name in _names().get(base.__qualname__, [()])[-1]]
+    added = {name for base in ours for name in base.model_fields} - set(known)
     changed = any(getattr(component, name) != cls.model_fields[name].default for name in added)
-    if changed or component.__pydantic_private__:
+    if changed or component.__pydantic_private__ or any(k[0] == "_" for k in vars(component)):
         raise LookupError
-    return {name: value for name, value in component if name not in added}
+    return {k: getattr(component, k) for k in (*known, *cls.model_fields) if k not in added}
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from phalanx._studies import own_code
 from phalanx._studies.first_keys import PYDANTIC, first_digest
 from phalanx._studies.own_code import Digest, hashed
 
-_SOURCES = ("data", "test_data", "test_tasks", "surrogate", "vocabulary")
+_SOURCES = ("data", "test_data", "test_tasks", "surrogate", "vocabulary", "start_from")
 _ALWAYS = ("rule", "attack", "model")
 
 
@@ -20,6 +20,9 @@ def _own(plan: Plan) -> dict[str, list[Any]]:
     parts: dict[str, Any] = {k: [v] for k, v in plan.config if isinstance(v, Component)}
     parts |= {"rule": plan.defence._links, "attack": plan.campaign.attacks, "model": [plan.model]}
     own = {name: [p for p in each if not is_builtin(type(p))] for name, each in parts.items()}
+    own["start_from"] = [] if plan.start is None else [plan.start.tensors]
+    if plan.partition._lists is not None:
+        own["partition"] = [plan.partition._lists]
     return {name: own[name] for name in (*_ALWAYS, *own) if own[name] or name in _ALWAYS}
 
 
@@ -32,6 +35,8 @@ def _key(plan: Plan, code: list[Any]) -> str:
         kept.pop("tasks", None)
     if not isinstance(plan.config.validation, float):
         kept.pop("validation", None)
+    if plan.partition._lists is not None:  # Their numbers count in the rows as they were given.
+        kept["rows"] = own_code.digest(plan.data.train.rows).value
     return hashed(json.dumps([kept, plan.data.digest, code], sort_keys=True))[:32]
 
 

@@ -195,7 +195,8 @@ class _Walk(NamedTuple):
             return kind, value.__wrapped__
         if isinstance(value, Component):
             fields = kind.model_fields  # A release may add a field, and its default is no change.
-            changed = {k: v for k, v in value if k in fields and not _same(v, fields[k].default)}
+            usual = {k for k in fields if _same(getattr(value, k), fields[k].default)}
+            changed = {k: v for k, v in vars(value).items() if k not in usual}
             return kind, changed, value.__pydantic_private__
         if isinstance(value, nn.Module):
             usual = {k for k, v in vars(value).items() if _same(v, MODULE_MACHINERY.get(k, ...))}

@@ -5,13 +5,15 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from phalanx._core.component import resolve
 from phalanx._core.config import Config
 from phalanx._data.dataset import Data
 from phalanx._data.load import Loader, identity
-from phalanx._learning.feed import Feed
-from phalanx._learning.setup import new_clients, new_network
+from phalanx._learning.objectives import Objective
+from phalanx._learning.start import Start
 from phalanx._learning.threads import single_threaded_libraries
 from phalanx._protocols.plan import Plan
+from phalanx._protocols.setting import new_network, new_training
 
 log = logging.getLogger("phalanx")
 FIFTH = 0.2
@@ -21,6 +23,7 @@ def make_plans(configs: Sequence[Config], byzantine_share: float = 0.0) -> list[
     """Each data set is read once, and each partition and model is tried once."""
     loader, plans = Loader(), []
     done: set[Any] = set()
+    starts: dict[Any, Start] = {}
 
     def first_time(*key: Any) -> bool:
         new = key not in done
@@ -30,18 +33,22 @@ def make_plans(configs: Sequence[Config], byzantine_share: float = 0.0) -> list[
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for config in configs:
-            data = loader.load(config)
+            data = loader.load(config, resolve(Objective, config.objective).targets == "numbers")
+            if config.start_from is not None:
+                if (source := identity(config.start_from)) not in starts:
+                    starts[source] = Start.of(config.start_from)
+                config = config.but(start_from=starts[source])
             if first_time("told", len(data.train), data.shape, data.notes[:1]):
                 _announce(data)
             plans.append(plan := Plan(config, data, byzantine_share))
-            held = plan.defence._needs_reference and config.root_size, plan.method.name
             tasks = plan.sequencing and (plan.sequencing, config.seed)
-            if first_time(id(data), plan.scheme, plan.clients, held, tasks):
+            held = plan.root_size, *plan.hooks.values()
+            if first_time(id(data), identity(config.partition), plan.clients, held, tasks):
                 plan.divide()
-            if first_time(data.shape, identity(config.model), plan.init, plan.device):
+            model = identity(config.model), identity(config.objective), plan.init, plan.start
+            if first_time(data.shape, model, plan.device):
                 with single_threaded_libraries():
-                    network = new_network(plan)
-                    new_clients(plan, network, Feed(plan, network.module))
+                    new_training(plan, *new_network(plan))
     for warning in {str(each.message): each for each in caught}.values():
         warnings.warn(warning.message, stacklevel=3)
     return plans
@@ -49,9 +56,10 @@ def make_plans(configs: Sequence[Config], byzantine_share: float = 0.0) -> list[
 
 def _announce(data: Data) -> None:
     shape = " × ".join(map(str, data.shape))
+    target = f"{len(data.classes)} classes" if data.classes else "a numeric target"
     log.info(
         f"Data: {len(data.train):,} training and {len(data.test):,} test rows ({data.kind}, "
-        f"{shape}), {len(data.classes)} classes."
+        f"{shape}), {target}."
     )
     for note in data.notes:
         log.info(f"  {note}")

@@ -16,10 +16,21 @@ from phalanx._core.atomic import PathLike
 from phalanx._core.config import Config
 from phalanx._core.plugins import load_plugins
 from phalanx._data.files import read_bytes
+from phalanx._data.partitions import is_listed
+from phalanx._studies import curves
 from phalanx.errors import PhalanxError
 
 MAX_RUNS = 100_000
-_PATHS = ("data", "test_data", "validation", "surrogate", "vocabulary", "tasks", "test_tasks")
+_PATHS = (
+    "data",
+    "test_data",
+    "validation",
+    "surrogate",
+    "vocabulary",
+    "tasks",
+    "test_tasks",
+    "start_from",
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,7 @@ class Request:
     plugins: list[Path]
     workers: int | None
     scheduler: Any
+    tensorboard: Path | None
 
     @classmethod
     def read(cls, file: PathLike | None, given: Mapping[str, Any]) -> "Request":
@@ -46,15 +58,19 @@ class Request:
         overridden = given.keys() if "grid" not in given else ()
         grids = [{k: v for k, v in block.items() if k not in overridden} for block in blocks]
         out, json = settings.pop("out", None), settings.pop("json", False)
-        if not isinstance(out, str | os.PathLike | None):
-            raise PhalanxError(f"out must be the path of a folder, not {out!r}.")
+        board = settings.pop("tensorboard", None)
+        for name, path in (("out", out), ("tensorboard", board)):
+            if not isinstance(path, str | os.PathLike | None):
+                raise PhalanxError(f"{name} must be the path of a folder, not {path!r}.")
         workers, scheduler = settings.pop("workers", None), settings.pop("scheduler", None)
         if workers is not None and (type(workers) is not int or workers < 1):
             raise PhalanxError(f"workers must be a whole number from 1 up, not {workers!r}.")
         if scheduler is not None and "workers" in given:
             raise PhalanxError("Give workers, for a local cluster, or scheduler, but not both.")
-        folder = None if out is None else Path(out)
-        return cls(settings, grids, folder, bool(json), plugins, workers, scheduler)
+        folder, board = (None if path is None else Path(path) for path in (out, board))
+        if board is not None:
+            curves.check(board)
+        return cls(settings, grids, folder, bool(json), plugins, workers, scheduler, board)
 
     def one(self, **defaults: Any) -> Config:
         first, *others = self.expand(**defaults)
@@ -79,6 +95,8 @@ class Request:
 
 
 def _axis(key: str, value: Any) -> Sequence[Any]:
+    if key == "partition" and is_listed(value):
+        return [value]
     if isinstance(value, np.ndarray) and key not in _PATHS:
         value = value.tolist()
     several = isinstance(value, list | range) or (isinstance(value, tuple) and key not in _PATHS)

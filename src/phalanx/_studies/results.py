@@ -1,5 +1,6 @@
 """What runs and comparisons return."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -27,12 +28,23 @@ CAVEAT = "Finding nothing proves nothing: a stronger attack, or other data, may 
 _BULKY = ("influence", "labels", "model")
 
 
+def metrics_in(record: dict[str, Any]) -> dict[str, Any]:
+    """The objective's part of one record of a history: what stands between `round` and `loss`."""
+    names = list(record)
+    return {name: record[name] for name in names[1 : names.index("loss") + 1]}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Run:
     """The result of one experiment. Accuracies are in [0, 1]."""
 
-    accuracy: float
-    """Final, on the test set. Chance if the run diverged."""
+    accuracy: float | None
+    """Final, on the test set. Chance if the run diverged, and None for a numeric target."""
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    """The objective's final figures and `loss`, each an attribute too: `run.mse`, `run.r2`."""
+    headline: str = field(default="accuracy", repr=False)
+    """The metric that tables show and rank by."""
+    higher_is_better: bool = field(default=True, repr=False)
     diverged: bool
     history: list[dict[str, Any]] = field(repr=False)
     """One record for each evaluation, with `round`, the metrics, and that round's measurements."""
@@ -60,10 +72,23 @@ class Run:
     model: Any = field(default=None, repr=False)
     """The final `torch.nn.Module`. Only `run` keeps it."""
 
+    def __post_init__(self) -> None:
+        if not self.metrics:
+            last = metrics_in(self.history[-1]) if self.history else {}
+            object.__setattr__(self, "metrics", last | {"accuracy": self.accuracy})
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["metrics"][name]
+        except KeyError:
+            raise AttributeError(f"A Run has no attribute or metric {name!r}.") from None
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         items = ((f.name, getattr(self, f.name)) for f in fields(self) if f.name not in _BULKY)
-        document: dict[str, Any] = jsonable({k: v for k, v in items if v is not None})
+        document: dict[str, Any] = jsonable(
+            self.metrics | {k: v for k, v in items if v is not None}
+        )
         return document
 
     def _under(self, config: dict[str, Any]) -> "Run":
@@ -129,6 +154,7 @@ class Comparison:
         for run in self.runs:
             row = {key: run.config.get(key) for key in ("rule", "attack", "seed")}
             row |= {key: getattr(run, key) for key in _RESULTS}
+            row |= run.metrics
             for figures in (run.continual, run.detection):
                 row |= {k: v for k, v in (figures or {}).items() if k in _FIGURES}
             rows.append(row | run.config | {"fingerprint": run.fingerprint})
@@ -195,22 +221,33 @@ class Audit:
 
 
 def _cell(runs: Sequence[Run], varied: Sequence[str]) -> dict[str, Any]:
-    config, accuracies = runs[0].config, [run.accuracy for run in runs]
+    config, headline = runs[0].config, runs[0].headline
+    values = [run.metrics.get(headline) for run in runs]
+    names = dict.fromkeys(n for run in runs for n in run.metrics if n not in ("loss", headline))
     cell = {
         "rule": config["rule"],
         "attack": config["attack"],
         "setting": {name: config.get(name) for name in varied},
-        "accuracy": statistics.fmean(accuracies),
-        "interval": interval(accuracies),
-        "runs": accuracies,
+        headline: _mean(values),
+        "interval": None if _mean(values) is None else interval(values),  # type: ignore[arg-type]
+        "runs": values,
         "seeds": [run.config["seed"] for run in runs],
         "diverged": sum(run.diverged for run in runs),
+        "headline": headline,
+        "higher_is_better": runs[0].higher_is_better,
+        **{name: _mean([run.metrics.get(name) for run in runs]) for name in names},
     }
     if successes := [run.backdoor_success for run in runs if run.backdoor_success is not None]:
         cell["backdoor_success"] = statistics.fmean(successes)
     for name in ("average_accuracy", "forgetting") if runs[0].continual else ():
         cell[name] = statistics.fmean((run.continual or {})[name] for run in runs)
     return cell
+
+
+def _mean(values: Sequence[Any]) -> float | None:
+    """None if a run has no figure: leaving it out would flatter the cell."""
+    known = all(value is not None and math.isfinite(value) for value in values)
+    return statistics.fmean(values) if known else None
 
 
 def interval(values: Sequence[float]) -> float | None:

@@ -12,8 +12,8 @@ from phalanx._core import atomic
 from phalanx._core.atomic import PathLike
 from phalanx._core.console import jsonable, print_json, progress_bar
 from phalanx._learning.feed import Feed
-from phalanx._learning.setup import new_network
 from phalanx._protocols.plan import Plan
+from phalanx._protocols.setting import new_network
 from phalanx._studies import report
 from phalanx._studies.execution import execute
 from phalanx._studies.plans import make_plans
@@ -30,7 +30,8 @@ def run(file: PathLike | None = None, /, *, progress: bool | None = None, **sett
         file: A TOML file of settings. Keyword arguments override it.
         progress: Whether to show a progress bar; by default, only on a terminal.
         settings: The flags of `phalanx run`. `data` may also be a torch `Dataset` or `(x, y)`
-            arrays, `model` a module or a function that makes one, and `rule` and `attack` objects.
+            arrays, `model` a module or a function that makes one, `partition` a list of index
+            arrays, and any component an object.
 
     >>> run(model="linear", rounds=30, byzantine=4, attack="noise", rule="median").accuracy > 0.5
     True
@@ -52,9 +53,12 @@ def run_request(request: Request, progress: bool | None = None) -> Run:
     module = _stored_model(plan, weights) if weights and study.recall(key) else None
     if module is None:
         with progress_bar("Training", plan.rounds, progress) as advance:
-            outcome = execute(plan, advance, study.checkpoint(key), keep_model=True)
+            outcome = execute(
+                plan, advance, study.checkpoint(key), study.board(key), keep_model=True
+            )
         study.record(key, outcome)
         module = outcome.model
+    study.draw(key)
     if request.out is not None and weights is not None:
         try:
             _save_model(plan, module, weights, request.out)
@@ -65,7 +69,8 @@ def run_request(request: Request, progress: bool | None = None) -> Run:
 
 
 def _stored_model(plan: Plan, path: Path) -> nn.Module | None:
-    module = new_network(plan).export()
+    network = new_network(plan)[0]
+    module = network.export(network.first)
     try:
         module.load_state_dict(safetensors.torch.load_file(path))
     except (OSError, RuntimeError, safetensors.SafetensorError):
@@ -79,7 +84,7 @@ def _save_model(plan: Plan, module: nn.Module, stored: Path, out: Path) -> None:
     weights = safetensors.torch.save(tensors, {"format": "pt"})
     encoding = {"format": "phalanx-encoding", "version": 1, "classes": plan.data.classes}
     encoding |= plan.data.encoding
-    if (scale := Feed(plan, module).scale) is not None:
+    if (scale := Feed(plan.config, plan.data, plan.device, module).prepare.scale) is not None:
         encoding["normalize"] = {"mean": scale[0].flatten(), "std": scale[1].flatten()}
     files = {"vocabulary": encoding.pop("vocabulary", None), "encoding": encoding}
     for path in (stored, out / "model.safetensors"):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from phalanx._core import atomic
+from phalanx._core.config import Config
 from phalanx._core.console import jsonable
 from phalanx._core.state import NewerFormatError
 from phalanx._studies.results import Comparison, Run
@@ -60,14 +61,17 @@ class Store:
             return None
         try:
             values = {f.name: document[f.name] for f in fields(Run) if f.name in document}
+            values["config"] = _completed(values["config"])
             values["labels"] = np.array(values["labels"], np.int64)
             if found := values.get("influence"):
                 values["influence"] = {
                     "clients": np.array(found["clients"], np.int32),
                     "shares": np.array(found["shares"], np.float32),
                 }
+            if "headline" in values:  # The first release always had an accuracy.
+                values.setdefault("accuracy", None)
             return Run(**values)
-        except (KeyError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError):
             warn(f"{self.path('runs', key)} is damaged, so it counts as missing.")
             return None
 
@@ -120,7 +124,10 @@ class Store:
         self._write(self.folder / "study.json", "study", study | {"audit": findings})
 
     def study(self) -> dict[str, Any]:
-        return self._read(self.folder / "study.json", "study") or {}
+        study = self._read(self.folder / "study.json", "study") or {}
+        return study and study | {
+            "runs": {k: _completed(v) for k, v in study.get("runs", {}).items()}
+        }
 
     def comparison(self, planned: dict[str, dict[str, Any]] | None = None) -> Comparison:
         """The planned runs that are finished, or else all in the folder."""
@@ -156,6 +163,11 @@ class Store:
             yield granted
         finally:
             lock.release(force=True)
+
+
+def _completed(config: dict[str, Any]) -> dict[str, Any]:
+    """Settings that came after a run was stored were at their defaults."""
+    return {name: field.default for name, field in Config.model_fields.items()} | config
 
 
 def load_results(folder: str | os.PathLike[str]) -> "pandas.DataFrame":

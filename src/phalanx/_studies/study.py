@@ -14,6 +14,7 @@ from phalanx._core.atomic import WriteError
 from phalanx._core.console import progress_bar
 from phalanx._core.state import NewerFormatError
 from phalanx._protocols.plan import Plan
+from phalanx._studies import curves
 from phalanx._studies.execution import execute
 from phalanx._studies.keys import Keys
 from phalanx._studies.request import Request
@@ -25,9 +26,11 @@ Failure = dict[str, Any]
 _PACKAGE = str(Path(__file__).parents[1])
 
 
-def attempt(plan: Plan, advance: Callable[[int], None], checkpoint: Path | None) -> Run | Failure:
+def attempt(
+    plan: Plan, advance: Callable[[int], None], checkpoint: Path | None, board: Path | None = None
+) -> Run | Failure:
     try:
-        return execute(plan, advance, checkpoint)
+        return execute(plan, advance, checkpoint, board)
     except NewerFormatError:
         raise
     except Exception as error:
@@ -79,6 +82,10 @@ class Study:
     def checkpoint(self, key: str) -> Path | None:
         return None if self.store is None else self.store.checkpoint(key)
 
+    def board(self, key: str) -> Path | None:
+        folder = self.request.tensorboard
+        return folder and curves.place(folder, self.planned[key], key)
+
     def record(self, key: str, outcome: Run | Failure) -> None:
         """A run that the disk refuses stays in memory, and is offered again after the next."""
         config = self.planned[key]
@@ -120,7 +127,15 @@ class Study:
                 self._here(missing, advance)
         return self.result()
 
+    def draw(self, key: str) -> None:
+        """The curves of a run that was not computed here."""
+        if (board := self.board(key)) is not None and not board.exists() and key in self.runs:
+            with curves.following(board) as write:
+                write(self.runs[key].history)
+
     def result(self) -> Comparison:
+        for key in self.runs:
+            self.draw(key)
         return Comparison(
             runs=[self.runs[key] for key in self.plans if key in self.runs],
             computed=self.computed,
@@ -141,7 +156,9 @@ class Study:
                     if self.recall(key):
                         advance(plan.rounds)
                     else:
-                        self.record(key, attempt(plan, advance, self.checkpoint(key)))
+                        self.record(
+                            key, attempt(plan, advance, self.checkpoint(key), self.board(key))
+                        )
                     del missing[key]
 
     def _on_cluster(self, missing: dict[str, Plan], advance: Callable[[int], None]) -> None:
@@ -154,4 +171,5 @@ class Study:
             with contextlib.closing(cluster.spread(client, attempt, jobs, plugins.SOURCES)) as done:
                 for key, outcome in done:
                     self.record(key, outcome)
+                    self.draw(key)
                     advance(missing[key].rounds)

@@ -1,5 +1,6 @@
 """The table of attacks against defences, and its written forms."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from rich.cells import cell_len
 
 Cell = dict[str, Any]
+BOUNDED = ("accuracy", "r2")
+"""The metrics that run from 0 to 1, as far as they are of interest."""
 DIVERGED = "* diverged, and counted at chance accuracy"
 
 
@@ -22,6 +25,10 @@ class Table:
         return ", ".join(f"{name} = {value}" for name, value in self.setting.items())
 
     @property
+    def headline(self) -> str:
+        return next((str(cell["headline"]) for cell in self.cells.values()), "accuracy")
+
+    @property
     def rules(self) -> list[str]:
         return list(dict.fromkeys(rule for rule, _ in (*self.cells, *self.gaps)))
 
@@ -34,7 +41,9 @@ class Table:
     def footnotes(self) -> list[str]:
         cells = self.cells.values()
         notes = {
-            DIVERGED: any(cell["diverged"] for cell in cells),
+            DIVERGED if self.headline == "accuracy" else "* diverged": any(
+                cell["diverged"] for cell in cells
+            ),
             "± half the 95% interval over seeds": any(c["interval"] is not None for c in cells),
             "(in brackets) backdoor success": any("backdoor_success" in cell for cell in cells),
             f"? failed or not finished ({len(self.gaps)} in all)": bool(self.gaps),
@@ -49,14 +58,21 @@ class Table:
         """None while some run of the rule is missing: that one may be its worst."""
         own = [cell for (name, _), cell in self.cells.items() if name == rule]
         whole = all(name != rule for name, _ in self.gaps)
-        return min(own, key=lambda cell: cell["accuracy"]) if whole else None
+        return min(own, key=merit) if whole else None
+
+    def brightness(self, cell: Cell) -> float:
+        """From 0 to 1: the figure where it has that range, or else its place in the table."""
+        if self.headline in BOUNDED:
+            return min(max(merit(cell), 0.0), 1.0)
+        ranked = sorted(set(map(merit, self.cells.values())))
+        return ranked.index(merit(cell)) / (len(ranked) - 1) if len(ranked) > 1 else 1.0
 
     def rows(self) -> list[list[str]]:
         """The header, then a row for each rule."""
         rows = [["rule", *map(attack_label, self.attacks), "worst case"]]
         for rule in self.rules:
             worst, entries = self.worst(rule), [self.text(rule, a) for a in self.attacks]
-            rows.append([rule, *entries, f"{worst['accuracy']:.3f}" if worst else "?"])
+            rows.append([rule, *entries, figure(worst) if worst else "?"])
         return rows
 
 
@@ -80,12 +96,28 @@ def attack_label(attack: str) -> str:
     return "no attack" if attack == "none" else attack
 
 
+def merit(cell: Cell) -> float:
+    """What cells are ranked by: higher is better, and one without a figure is worst."""
+    value = cell[cell["headline"]]
+    return -math.inf if value is None else float(value) * (1 if cell["higher_is_better"] else -1)
+
+
+def _number(value: float | None, headline: str) -> str:
+    if value is None:
+        return "none"
+    return f"{value:.3f}" if headline in BOUNDED and abs(value) < 1e3 else f"{value:.4g}"
+
+
+def figure(cell: Cell) -> str:
+    return _number(cell[cell["headline"]], cell["headline"])
+
+
 def entry(cell: Cell | None) -> str:
     if cell is None:
         return "-"
-    text = f"{cell['accuracy']:.3f}" + ("*" if cell["diverged"] else "")
+    text = figure(cell) + ("*" if cell["diverged"] else "")
     if cell["interval"] is not None:
-        text += f" ± {cell['interval']:.3f}"
+        text += f" ± {_number(cell['interval'], cell['headline'])}"
     return text + (f" ({cell['backdoor_success']:.2f})" if "backdoor_success" in cell else "")
 
 

@@ -80,6 +80,8 @@ def audit_request(
     config = request.one()
     extra = [] if given is None else [each.attack for each in request.expand(attack=given)]
     clean, *asked = make_plans([config.but(attack=a) for a in ("none", *extra)], FIFTH)
+    if clean.objective._ranking() != ("accuracy", True):
+        raise PhalanxError(f"audit ranks attacks by accuracy, which {clean.objective} does not.")
     if not clean.byzantine:
         raise PhalanxError("audit needs attackers: set byzantine to 1 or more.")
     plans = list({str(p.campaign): p for p in (clean, *asked, *_arsenal(clean))}.values())
@@ -94,7 +96,7 @@ def audit_request(
     }
     saved = _save(worst_input, request.out or fallback)
     comparison = study.carry_out(progress)
-    accuracies = {run.config["attack"]: run.accuracy for run in comparison.runs}
+    accuracies = {run.config["attack"]: run.accuracy or 0.0 for run in comparison.runs}
     worst = min(accuracies, key=accuracies.__getitem__, default=None)
     bound = clean.defence.kappa(subject.n, subject.f)
     if bound is not None and witness.kappa > bound + 1e-4:

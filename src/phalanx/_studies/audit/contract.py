@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from phalanx._core import arrays, seeds
 from phalanx._core.arrays import Floats
 from phalanx._protocols.aggregate import Aggregation, aggregate
+from phalanx._studies.audit.stand_in import stand_in
 from phalanx.rules._chain import Chain
 
 _WIDTH, _ROUNDS = 24, 3
@@ -23,12 +24,14 @@ class Subject:
 
     def __init__(self, defence: Chain, n: int, f: int, seed: int) -> None:
         self.defence, self.n, self.f, self.seed = defence, n, f, seed
-        trusted = getattr(defence.rule, "trusted", None)
-        self.places = np.array([i for i in range(n) if i != trusted])
+        self.places = np.array([i for i in range(n) if i != defence._trusted])
         """The rows that attackers may hold."""
 
     def play(self, updates: Any, reference: Floats, **options: Any) -> Aggregation:
-        given = reference if self.defence._needs_reference else None
+        needs = self.defence._needs.keys()
+        given = reference if "reference" in needs else None
+        if needs - {"reference"}:
+            options |= stand_in(reference, self.seed)
         with np.errstate(all="ignore"):
             return aggregate(
                 updates, self.defence, f=self.f, reference=given, seed=self.seed, **options

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from phalanx._core.plotting import COLOURS, SHADES, panels, pens, wrapped
 from phalanx._studies.results import Run
-from phalanx._studies.tables import Table, attack_label, entry
+from phalanx._studies.tables import BOUNDED, Table, attack_label, entry
 
 Groups = Mapping[tuple[str, str], Sequence[Run]]
 """The runs of each (rule, attack)."""
@@ -35,12 +35,15 @@ def heat_map(table: Table) -> Figure:
     size = 2.4 + 1.15 * max(len(across), 2), 0.8 + 0.45 * len(down)
     figure = Figure(size, layout="constrained")
     axes = figure.subplots()
-    values = np.array([[cell["accuracy"] if cell else np.nan for cell in row] for row in cells])
+    values = np.array(
+        [[table.brightness(cell) if cell else np.nan for cell in row] for row in cells]
+    )
     _annotated(axes, values, [[entry(c).replace(" (", "\n(") for c in row] for row in cells])
     axes.set_xticks(range(len(across)), [wrapped(name, 15) for name in across])
     axes.set_yticks(range(len(down)), map(wrapped, down))
     axes.xaxis.tick_top()
-    figure.colorbar(axes.images[0], label="test accuracy")
+    if table.headline in BOUNDED:
+        figure.colorbar(axes.images[0], label=f"test {table.headline}")
     return figure
 
 
@@ -57,7 +60,9 @@ def _lines(
         least, most = ([pick(points[key]) for key in x] for pick in (min, max))
         (handles[rule],) = axes.plot(x, mean, markevery=max(1, len(x) // 10), **pen[rule])
         axes.fill_between(x, least, most, color=pen[rule]["color"], alpha=0.15, lw=0)
-        axes.set(title=wrapped(attack_label(attack), 36), xlabel=x_label, ylim=(0, 1.02))
+        axes.set(title=wrapped(attack_label(attack), 36), xlabel=x_label)
+        if y_label in (*BOUNDED, "backdoor success"):
+            axes.set_ylim(0, 1.02)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     figure.supylabel(y_label, fontsize=9)
     labels = [wrapped(rule) for rule in handles]
@@ -68,8 +73,9 @@ def _lines(
 def curves(groups: Groups, metric: str) -> Figure | None:
     series: dict[tuple[str, str], dict[int, list[float]]] = {}
     for key, runs in groups.items():
-        for record in (record for run in runs for record in run.history if metric in record):
-            series.setdefault(key, {}).setdefault(record["round"], []).append(record[metric])
+        for record in (record for run in runs for record in run.history):
+            if record.get(metric) is not None:
+                series.setdefault(key, {}).setdefault(record["round"], []).append(record[metric])
     return _lines(series, "round", metric.replace("_", " "))[0] if series else None
 
 
@@ -88,9 +94,12 @@ def sweep(runs: Sequence[Run], setting: str) -> Figure:
     series: dict[tuple[str, str], dict[Any, list[float]]] = {}
     for run in runs:
         points = series.setdefault((run.config["rule"], run.config["attack"]), {})
-        points.setdefault(places[run.config[setting]], []).append(run.accuracy)
+        value = run.metrics.get(run.headline)
+        points.setdefault(places[run.config[setting]], []).append(
+            np.nan if value is None else value
+        )
     label = {"byzantine": "attackers", "partition": "more heterogeneous →"}.get(setting, setting)
-    figure, every = _lines(series, label, "accuracy")
+    figure, every = _lines(series, label, runs[0].headline)
     for axes in every if setting == "partition" else ():
         axes.set_xticks(range(len(places)), list(places), rotation=25, ha="right", fontsize=7)
     return figure
@@ -133,8 +142,8 @@ def labels(run: Run) -> Figure:
     figure, (axes,) = panels(1, 3.0)
     counts, names = run.labels[:_MAX_CLIENTS], run.data["class_names"]
     image = axes.imshow(counts, SHADES, vmin=0, aspect="auto", interpolation="nearest")
-    axes.set(xlabel="class", ylabel="client")
-    if len(names) <= 20:
+    axes.set(xlabel="class" if names else "tenth of the target", ylabel="client")
+    if 0 < len(names) <= 20:
         slant = {"rotation": 40, "ha": "right"} if max(map(len, names)) > 3 else {}
         axes.set_xticks(range(len(names)), [wrapped(name, 20) for name in names], **slant)
     _mark_clients(axes, run, len(counts))

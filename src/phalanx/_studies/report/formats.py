@@ -39,7 +39,11 @@ def as_csv(cells: Sequence[Cell]) -> str:
     """One row for each cell, with numbers as numbers."""
     rows = [
         {"rule": cell["rule"], "attack": cell["attack"], **cell["setting"]}
-        | {k: v for k, v in cell.items() if k not in ("setting", "runs", "seeds")}
+        | {
+            k: v
+            for k, v in cell.items()
+            if k not in ("setting", "runs", "seeds", "headline", "higher_is_better")
+        }
         | {"runs": len(cell["runs"])}
         for cell in cells
     ]
@@ -66,7 +70,7 @@ def as_latex(table: Table) -> str:
         return "".join(_LATEX.get(char, char) for char in text)
 
     header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in table.rows())
-    caption = "; ".join(filter(None, ["Test accuracy", table.title, *table.footnotes]))
+    caption = "; ".join(filter(None, [f"Test {table.headline}", table.title, *table.footnotes]))
     lines = [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}\centering",

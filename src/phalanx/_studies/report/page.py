@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from matplotlib.figure import Figure
 from phalanx._core import atomic, plotting
 from phalanx._studies.report import figures, formats
 from phalanx._studies.results import Comparison, Run
-from phalanx._studies.tables import Table, attack_label, entry
+from phalanx._studies.tables import Table, attack_label, entry, merit
 
 _DETAILED, _PANELS = 6, 9
 """Figures of single runs are drawn for this many tables, and for this many attacks in each."""
@@ -56,15 +57,15 @@ class _Gallery:
 
 def _details(table: Table, groups: figures.Groups, gallery: _Gallery) -> Iterator[dict[str, Any]]:
     def harm(attack: str) -> float:
-        own = [cell["accuracy"] for (_, name), cell in table.cells.items() if name == attack]
-        return -1.0 if attack == "none" else float(min(own, default=1.0))
+        own = [merit(cell) for (_, name), cell in table.cells.items() if name == attack]
+        return -math.inf if attack == "none" else min(own, default=math.inf)
 
     attacks = sorted(table.attacks, key=harm)[:_PANELS]
     keys = [(r, a) for a in table.attacks for r in table.rules if a in attacks and (r, a) in groups]
     groups = {key: groups[key] for key in keys}
     some = f" For the {_PANELS - 1} strongest attacks." if len(attacks) < len(table.attacks) else ""
     for name, metric, caption in (
-        ("curves", "accuracy", "Learning curves. Bands span the seeds."),
+        ("curves", table.headline, "Learning curves. Bands span the seeds."),
         ("backdoor", "backdoor_success", "Backdoor success."),
     ):
         if figure := figures.curves(groups, metric):
@@ -92,13 +93,15 @@ def _sweeps(comparison: Comparison, gallery: _Gallery) -> Iterator[dict[str, Any
             slices.setdefault(rest, []).append(run)
         lines = [s for s in slices.items() if len({run.config[setting] for run in s[1]}) > 1]
         for rest, runs in lines[:_DETAILED]:
-            caption = f"Accuracy against {axes[setting]}" + (f", with {rest}." if rest else ".")
+            caption = f"{runs[0].headline.capitalize()} against {axes[setting]}" + (
+                f", with {rest}." if rest else "."
+            )
             yield gallery.add(f"against-{axes[setting]}", caption, figures.sweep(runs, setting))
 
 
-def _shade(accuracy: float) -> str:
-    background = colors.to_hex(colormaps[plotting.SHADES](float(accuracy)))
-    return f"background:{background};color:{'#fff' if accuracy < 0.5 else '#000'}"
+def _shade(brightness: float) -> str:
+    background = colors.to_hex(colormaps[plotting.SHADES](brightness))
+    return f"background:{background};color:{'#fff' if brightness < 0.5 else '#000'}"
 
 
 def _sections(comparison: Comparison, found: Sequence[Table], gallery: _Gallery) -> Iterator[Any]:
@@ -111,7 +114,7 @@ def _sections(comparison: Comparison, found: Sequence[Table], gallery: _Gallery)
         yield {
             "table": table,
             "ranking": sorted(
-                filter(None, map(table.worst, table.rules)), key=lambda cell: -cell["accuracy"]
+                filter(None, map(table.worst, table.rules)), key=lambda cell: -merit(cell)
             ),
             "figures": list(_details(table, groups, gallery)) if groups and k < _DETAILED else [],
         }

@@ -1,0 +1,58 @@
+"""`simulate`: one experiment, a round at a time."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from phalanx._compute.sources import Dense
+from phalanx._core.atomic import PathLike
+from phalanx._learning.threads import single_threaded_libraries
+from phalanx._protocols.plan import Plan
+from phalanx._protocols.simulation import Simulation
+from phalanx._protocols.state import Record
+from phalanx._studies import curves
+from phalanx._studies.keys import Keys
+from phalanx._studies.plans import make_plans
+from phalanx._studies.request import Request
+from phalanx._updates.layout import copied
+from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError
+
+
+def simulate(file: PathLike | None = None, /, **settings: Any) -> Iterator[Record]:
+    """`run` as a generator: one `Record` a round. Leaving the loop stops the run.
+
+    The settings are checked at once. A record stays valid after its round, and nothing that is
+    done to it changes the run. Nothing is stored.
+
+    >>> for record in simulate(model="linear", rounds=2, byzantine=3, attack="noise"):
+    ...     print(record.round, record.updates.shape, len(record.byzantine))
+    1 (20, 7850) 3
+    2 (20, 7850) 3
+    """
+    settings.pop("progress", None)
+    request = Request.read(file, settings)
+    if request.out or request.workers or request.scheduler:
+        raise PhalanxError("simulate stores nothing, and runs here: for out or a cluster, use run.")
+    (plan,) = make_plans([request.one()])
+    board = request.tensorboard
+    return _records(plan, board and curves.place(board, plan.settings(), Keys().key(plan)))
+
+
+def _records(plan: Plan, board: Path | None) -> Iterator[Record]:
+    with single_threaded_libraries():
+        simulation = Simulation(plan)
+    with curves.following(board) as draw:
+        while not simulation.done:
+            with single_threaded_libraries():  # The caller's own code gets torch as it was.
+                record = simulation.step()
+            draw(simulation.log.history)
+            yield replace(record, updates=_kept(record.updates), metrics=dict(record.metrics))
+
+
+def _kept(updates: Stack) -> Stack:
+    """The next round trains into the same memory."""
+    source, backend = updates._source, updates._backend
+    rows = copied(backend.dense(source.block(0, source.d), source.dtype))
+    return Stack._over(Dense(rows, backend), updates.ids, updates._layout)

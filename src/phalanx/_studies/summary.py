@@ -1,0 +1,108 @@
+"""From a finished simulation to its `Run`."""
+
+import os
+import platform
+import statistics
+import sys
+from typing import Any
+
+import llvmlite.binding
+import numpy as np
+import torch
+
+from phalanx._learning import continual
+from phalanx._protocols.simulation import Simulation
+from phalanx._studies.detection import detection, verdict
+from phalanx._studies.results import Run, metrics_in
+
+
+def summarise(simulation: Simulation, seconds: float, keep_model: bool) -> Run:
+    plan, log, network = simulation.plan, simulation.log, simulation.setting.network
+    influence = None
+    if log.shares:
+        influence = {"clients": np.array(log.cohorts, np.int32), "shares": np.array(log.shares)}
+    last, strata = log.history[-1], plan.data.train.strata
+    kinds = len(plan.data.classes) or int(strata.max()) + 1
+    headline, higher_is_better = plan.objective._ranking()
+    return Run(
+        accuracy=last.get("accuracy"),
+        metrics=metrics_in(last),
+        headline=headline,
+        higher_is_better=higher_is_better,
+        diverged=log.diverged,
+        history=log.history,
+        seconds_per_round=float(statistics.median(log.seconds)),
+        seconds=seconds,
+        config=plan.settings(),
+        data=plan.data.summary(),
+        parameters={"total": network.total, "trainable": network.size},
+        attackers=plan.attackers.tolist(),
+        notes=_notes(simulation),
+        environment=_environment(plan.device),
+        detection=influence and _detection(simulation, influence),
+        backdoor_success=last.get("backdoor_success"),
+        continual=None if plan.config.tasks is None else _continual(simulation),
+        influence=influence,
+        labels=sum(
+            np.array([np.bincount(strata[rows], minlength=kinds) for rows in task.parts])
+            for task in simulation.setting.clients.tasks
+        ),
+        model=network.export(simulation.state.model) if keep_model else None,
+    )
+
+
+def _notes(simulation: Simulation) -> list[str]:
+    plan, log, state = simulation.plan, simulation.log, simulation.state
+    notes = list(simulation.setting.notes)
+    if log.diverged:
+        counted = "its accuracy is given as chance" if plan.data.classes else "it has no metrics"
+        notes.append(f"The run diverged in round {state.index}; {counted}.")
+    if log.skipped:
+        notes.append(f"In {log.skipped} rounds too few updates were left, so the model stayed.")
+    notes += [note for method in plan.hooks.values() for note in method.notes(plan.data)]
+    if state.flagged:
+        notes.append(
+            f"{plan.detector} flagged clients {state.flagged} in round {state.flagged_in}."
+        )
+    if (backdoor := plan.campaign.backdoor) and backdoor.note:
+        notes.append(backdoor.note)
+    return notes
+
+
+def _detection(simulation: Simulation, influence: dict[str, Any]) -> dict[str, Any] | None:
+    plan = simulation.plan
+    attacked = [bool(plan.campaign.active(k)) for k in range(len(influence["shares"]))]
+    if not plan.byzantine or plan.campaign.idle or not any(attacked):
+        return None
+    found = detection(influence["clients"][attacked], influence["shares"][attacked], plan.attackers)
+    if plan.detector is not None:
+        everyone = np.arange(plan.clients)
+        found[plan.detector] = verdict(everyone, simulation.state.flagged, plan.attackers)
+    return found
+
+
+def _continual(simulation: Simulation) -> dict[str, Any]:
+    """Tasks after a divergence count at chance."""
+    plan, log, tasks = simulation.plan, simulation.log, simulation.setting.clients.tasks
+    ends = [record for record in log.history if record["round"] % plan.config.rounds == 0]
+    matrix = [record["task_accuracies"] for record in ends if "task_accuracies" in record]
+    matrix += [[1 / len(plan.data.classes)] * len(tasks)] * (len(tasks) - len(matrix))
+    found = continual.summary(matrix)
+    found["classes"] = [[plan.data.classes[c] for c in task.classes] for task in tasks]
+    honest = [~np.isin(cohort, plan.attackers) for cohort in log.cohorts]
+    return found | plan.method.findings(plan.config, log.shares, honest)
+
+
+def _environment(device: torch.device) -> dict[str, Any]:
+    versions = {
+        name: sys.modules[name].__version__ for name in ("phalanx", "numpy", "numba", "torch")
+    }
+    gpu = {"gpu": torch.cuda.get_device_name(device)} if device.type == "cuda" else {}
+    return {
+        **{name: str(version) for name, version in versions.items()},
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cpu": llvmlite.binding.get_host_cpu_name(),
+        "cores": os.cpu_count(),
+        **gpu,
+    }
