@@ -1,7 +1,7 @@
 """`aggregate`: one round of a defence."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -83,7 +83,8 @@ def aggregate(
     (array([2.5]), {2: 'the update holds NaN'})
     """
     defence, f = as_chain(rule), check_f(f)
-    defence._require(given(base, model, reference=reference, root_data=root_data))
+    if defence._needs:
+        defence._require(given(base, model, reference=reference, root_data=root_data))
     intake = Intake(updates, base, device)
     outcome = defend_intake(
         intake,
@@ -134,7 +135,7 @@ def defend_intake(
     supplies = gathered(intake, defence._needs, model, objective, root_data)
     if by_id is not None or trusted is not None:
         own = None if trusted is None else Stack._over(trusted, None, intake.columns)
-        supplies = replace(supplies, weights=by_id, reference=own)
+        supplies = supplies._replace(weights=by_id, reference=own)
     options["positional"] = intake.positional
     return defend(defence, intake.stack, f, intake.rejected, supplies, **options)
 

@@ -49,10 +49,10 @@ class Server:
         if "reference" in needs:
             work = clients.assign_server(state.index)
             own = clients.training.train(work, state.model, state.root_momenta)
-            supplies = replace(supplies, reference=self.setting.stack(own.flat))
+            supplies = supplies._replace(reference=self.setting.stack(own.flat))
         if "root_data" in needs:
             rows = clients.tasks[state.index // self.config.rounds].root
-            supplies = replace(supplies, root_data=clients.feed.fetch(rows))
+            supplies = supplies._replace(root_data=clients.feed.fetch(rows))
         return supplies
 
     def defend(self, sent: Stack, state: State) -> Verdict:

@@ -34,8 +34,8 @@ def gathered(intake: Intake, needs: Any, model: Any, objective: Any, rows: Any) 
                     "The updates look like whole models, but without base= they are taken for "
                     "changes to the model. Pass base=model.state_dict()."
                 )
-    if rows is not None and {"root_data", "data", "model"} & set(needs):
+    if rows is not None and needs.keys() & {"root_data", "data", "model"}:
         from phalanx._learning.binding import as_pair
 
         rows = as_pair(rows, "The data", function)
-    return Supplies(base=base, model=function, root_data=rows)
+    return Supplies(base, None, function, rows)

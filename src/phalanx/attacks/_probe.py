@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -31,7 +31,7 @@ class Probe:
         needs, clean = self.defence._needs, self.clean
         mean = Stack._over(clean._row(clean.mean())) if "reference" in needs else None
         rows = self.own_rows() if "root_data" in needs else None
-        return replace(self.known, reference=mean, root_data=rows)
+        return self.known._replace(reference=mean, root_data=rows)
 
     def __call__(self, stack: Stack) -> Outcome:
         stack, bad = sound_rows(stack)

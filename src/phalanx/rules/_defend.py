@@ -2,8 +2,7 @@
 
 import numbers
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from phalanx._core import seeds
 from phalanx._updates.intake import summarise
@@ -14,9 +13,10 @@ from phalanx.rules._results import shares
 from phalanx.rules._round import Round
 from phalanx.rules._step import State
 
+_BLANK = Round(f=0)
 
-@dataclass(frozen=True, kw_only=True)
-class Supplies:
+
+class Supplies(NamedTuple):
     """What the server gives a defence besides the updates."""
 
     base: Stack | None = None
@@ -26,8 +26,7 @@ class Supplies:
     weights: Mapping[Hashable, float] | None = None
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """A defence's decisions. Its result, `row`, is computed when it is read."""
 
     row: Stack
@@ -70,7 +69,7 @@ def defend(
             f"{tracking[0]} needs stable client ids, but the updates no longer match the last "
             "round's by position. Pass a mapping from client id to update in every round."
         )
-    round = Round(
+    round = _BLANK._but(
         f=left,
         index=index,
         _seed=seeds.check_seed(seed),

@@ -108,11 +108,14 @@ class Round:
                 f"add {need!r} to the class's needs, as in needs = {{'model', 'root_data'}}."
             )
 
-    def _for(self, name: str, size: int, needs: Collection[str]) -> "Round":
+    def _but(self, **changes: Any) -> "Round":
         """`dataclasses.replace`, which would cost a small call a tenth of its time."""
         other = object.__new__(Round)
-        other.__dict__.update(self.__dict__, _name=name, size=size, _needs=needs)
+        other.__dict__.update(self.__dict__, **changes)
         return other
+
+    def _for(self, name: str, size: int, needs: Collection[str]) -> "Round":
+        return self._but(_name=name, size=size, _needs=needs)
 
     def _key(self, *keys: object) -> int:
         return seeds.derive(self._seed, self._name, self.index, *keys)
