@@ -1,5 +1,6 @@
 """The manual's examples run, its links lead somewhere, and its reference is current."""
 
+import ast
 import re
 import runpy
 import shlex
@@ -10,6 +11,8 @@ import h5py
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+
+import phalanx
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -38,6 +41,22 @@ def test_examples(page, cli, tmp_path, monkeypatch):
                     words += ["--rounds", "2"]
                 outcome = cli(*words)
                 assert outcome.status == 0, (words, outcome.err)
+
+
+def test_the_examples_of_the_interface_are_short_and_work(tmp_path):
+    plugins = []
+    for _, _, code in BLOCK.findall((ROOT / "docs/extending.md").read_text("utf-8")):
+        if saved := re.match(r"# (\w+\.py)\n", code):
+            plugins.append(tmp_path / saved[1])
+            plugins[-1].write_text(code, "utf-8")
+            classes = [node for node in ast.parse(code).body if isinstance(node, ast.ClassDef)]
+            assert all(node.end_lineno - node.lineno + 1 < 20 for node in classes)
+    grid = [{"rule": ["mean", "my_zeno", "layer_median"], "attack": "ascent"}]
+    grid += [{"rule": "mean", "attack": "stripe+scaling(5)"}]
+    result = phalanx.compare(plugin=plugins, grid=grid, model="linear", rounds=40)
+    mean, zeno, layers, backdoored = result.runs
+    assert mean.accuracy < 0.3 and min(zeno.accuracy, layers.accuracy) > 0.5
+    assert zeno.detection["recall"] == 1 and backdoored.backdoor_success > 0.9
 
 
 @each
