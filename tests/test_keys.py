@@ -117,6 +117,9 @@ class Mine(Rule):
         ("import helper", "", "helper.factor()"),
         ("from helper import factor", "", "factor()"),
         ("", "from helper import factor", "factor()"),
+        ("from helper import K", "", "K"),
+        ("K = {}", "", "K"),
+        ("K = float('{}')", "", "K"),
     ],
 )
 def test_edited_files_count_as_they_are_loaded(top, inside, factor, tmp_path, monkeypatch):
@@ -124,8 +127,8 @@ def test_edited_files_count_as_they_are_loaded(top, inside, factor, tmp_path, mo
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def write(value):
-        (tmp_path / "helper.py").write_text(f"def factor():\n    return {value}")
-        text = RULE.format(top=top, inside=inside, factor=factor.format(value))
+        (tmp_path / "helper.py").write_text(f"K = {value}\ndef factor():\n    return {value}")
+        text = RULE.format(top=top.format(value), inside=inside, factor=factor.format(value))
         (tmp_path / "edited.py").write_text(text)
 
     def rule():
@@ -141,9 +144,37 @@ def test_edited_files_count_as_they_are_loaded(top, inside, factor, tmp_path, mo
         write(-10)
         assert loss(stale) == first  # The file has changed, but the code that runs has not.
         assert first != loss(rule()) == loss(rule(), None)
-        assert (first_digest(rule(), digest(rule()), None) is None) == (factor != "{}")
+        assert (first_digest(rule(), digest(rule()), None) is None) != (
+            factor == "{}" or top == "K = {}"
+        )
     finally:
         del sys.modules["edited"], sys.modules["helper"]
+
+
+HIDDEN = {
+    "plain model": "class C(pydantic.BaseModel):\n k: float = {}\nget = lambda: C().k",
+    "list default": "class C(phalanx.rules.Mean):\n k: list = [{}]\nget = lambda: C().k",
+    "private default": "class C(phalanx.rules.Mean):\n _k: float = {}\nget = lambda: C()._k",
+    "factory": (
+        "class C(phalanx.rules.Mean):\n k: float = pydantic.Field(default_factory=lambda: {})\n"
+        "get = lambda: C().k"
+    ),
+    "two underscores": "__K = {}\nget = lambda: __K",
+}
+
+
+@pytest.mark.parametrize("text", HIDDEN.values(), ids=list(HIDDEN))
+def test_values_that_python_keeps_out_of_sight_count(text):
+    one, used, other = (
+        notebook("import pydantic\n" + text.format(k), "get") for k in (1.0, 1.0, 2.0)
+    )
+    used()
+    assert digest(one).value == digest(used).value != digest(other).value
+
+
+@pytest.mark.parametrize("load", ["importlib.import_module(n)", "__import__(n)", "sys.modules[n]"])
+def test_an_import_by_a_computed_name_cannot_be_known(load):
+    assert digest(notebook(f"import importlib, sys\nget = lambda n: {load}", "get")).doubt
 
 
 def test_what_cannot_be_known_is_computed_again(tmp_path):

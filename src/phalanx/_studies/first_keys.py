@@ -5,6 +5,7 @@ public name its module, bases and fields. It also missed some changes, so it is 
 it covers all that today's does.
 """
 
+import ast
 import contextlib
 import functools
 import hashlib
@@ -42,15 +43,42 @@ def _names() -> dict[str, Any]:
 def first_digest(value: Any, today: Digest, pydantic: str | None) -> str | None:
     """None where a run stored under it may be of other code, or was computed wrongly."""
     walk = _Walk(pydantic)
-    with contextlib.suppress(LookupError, ValueError):
+    with contextlib.suppress(LookupError, ValueError, OSError, SyntaxError):
         found = walk.describe(value)
         covered = all(
             id(part) in walk.read or getattr(part, "__module__", part.__name__) in walk.read
             for part in today.reached
         )
+        by_text = [part for part in today.reached if id(part) not in walk.read]
+        covered = covered and all(map(_follows_from_text, by_text))
         if covered and not today.doubt and not any(map(_corrected, today.reached)):
             return found
     return None
+
+
+def _follows_from_text(part: Any) -> bool:
+    """Whether its file imports none of the user's others, and spells out each value it names."""
+    module = part if inspect.ismodule(part) else sys.modules[part.__module__]
+    tree, plain = ast.parse(inspect.getsource(module)), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names = (
+                [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
+            )
+            if getattr(node, "level", 0) or any(home(name or "") == "own" for name in names):
+                return False
+            plain |= {alias.asname or alias.name for alias in node.names}
+    for node in tree.body:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
+            name = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
+            with contextlib.suppress(ValueError):
+                if repr(ast.literal_eval(node.value)) == repr(vars(module).get(name)):
+                    plain.add(name)
+    named = (
+        {n for c in codes(part.__code__) for n in c.co_names} if inspect.isfunction(part) else ()
+    )
+    values = [vars(module)[name] for name in named if name in vars(module).keys() - plain]
+    return all(isinstance(v, type | types.FunctionType | types.ModuleType) for v in values)
 
 
 def _corrected(cls: Any) -> bool:

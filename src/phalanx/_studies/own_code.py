@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pydantic
 from torch import nn
 
 from phalanx._core import arrays
@@ -215,22 +216,26 @@ class _Walk(NamedTuple):
         if module.__name__ in SCRIPTS:
             raise ValueError("it refers to the whole script")
         self.reached.append(module)
-        members = {k: v for k, v in vars(module).items() if k.isidentifier() and k[:2] != "__"}
+        members = {k: v for k, v in vars(module).items() if k.isidentifier() and not _special(k)}
         return _text(module.__name__), members
 
     def of_class(self, cls: type) -> tuple[Any, ...]:
         def counts(name: str, member: Any) -> bool:
             """Python and pydantic keep their own bookkeeping beside what the user wrote."""
             if name.startswith("__") or name in ("_abc_impl", "model_config", "model_post_init"):
-                member = getattr(member, "__func__", member)
+                member = (
+                    member.__func__ if isinstance(member, staticmethod | classmethod) else member
+                )
                 return isinstance(member, types.FunctionType) and home(member.__module__) == "own"
             return True
 
         self.reached.append(cls)
         members = {name: member for name, member in vars(cls).items() if counts(name, member)}
-        fields = cls.model_fields if issubclass(cls, Component) else {}
-        declared = [fields[name] for name in cls.__annotations__ if name in fields]
-        defaults = [field.default for field in declared if _simple(field.default)]
+        defaults = {}
+        if issubclass(cls, pydantic.BaseModel):  # It takes them out of the class.
+            own = {k: field for k, field in cls.model_fields.items() if k in cls.__annotations__}
+            declared: dict[str, Any] = own | cls.__private_attributes__
+            defaults = {k: (field.default, field.default_factory) for k, field in declared.items()}
         return _text(cls.__module__), cls.__bases__, members, defaults
 
     def of_function(self, function: types.FunctionType) -> tuple[Any, ...]:
@@ -243,10 +248,19 @@ class _Walk(NamedTuple):
         steps = [step for each in codes(code) for step in dis.get_instructions(each)]
         steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
         names = sorted({s.argval for s in steps if s.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
-        if dynamic := {"eval", "exec", "globals"}.intersection(names) - outer.keys():
-            raise ValueError(f"{code.co_qualname} calls {min(dynamic)}")
-        named = tuple(outer[name] for name in names if name in outer and name[:2] != "__")
+        dynamic = {"eval", "exec", "globals", "__import__"}.intersection(names) - outer.keys()
+        used = {name for each in codes(code) for name in each.co_names}
+        dynamic |= used & {"import_module", "exec_module", "run_path", "run_module"}
+        if {"sys", "modules"} <= used:
+            dynamic.add("sys.modules")
+        if dynamic:
+            raise ValueError(f"{code.co_qualname} uses {min(dynamic)}")
+        named = tuple(outer[name] for name in names if name in outer and not _special(name))
         return _text(module), code, named, bound, *_imports(function, steps)
+
+
+def _special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
 
 
 def _simple(value: Any) -> bool:
