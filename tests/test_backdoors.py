@@ -6,7 +6,7 @@ import torch
 import phalanx
 from phalanx._studies.first_keys import first_digest
 from phalanx._studies.own_code import digest
-from phalanx.attacks import Attack, BadNets, Step
+from phalanx.attacks import DBA, Attack, BadNets, Step
 
 SETTING = {"model": "linear", "clients": 5, "byzantine": 3, "f": 0, "rounds": 60, "eval_every": 60}
 RNG = torch.Generator().manual_seed(0)
@@ -87,17 +87,47 @@ def test_a_learned_trigger_is_scored_as_it_stands_in_that_round():
         assert record.metrics["backdoor_success"] == expected
 
 
-def test_helpers_and_fields_of_those_names_are_left_alone():
+@pytest.mark.parametrize("helper", [lambda self, x: stripe(x), lambda self, x, size=1: stripe(x)])
+def test_a_helper_of_that_name_is_left_alone(helper):
     class Helper(Attack):
         target: int = 1
-
-        def trigger(self, x):
-            return stripe(x)
 
         def corrupt(self, batch):
             return self.trigger(batch.x), batch.y
 
-    assert phalanx.run(**SETTING | {"rounds": 1}, attack=Helper()).backdoor_success is None
+    Helper.trigger = helper
+    with pytest.warns(phalanx.PhalanxWarning, match="gets no backdoor_success"):
+        assert phalanx.run(**SETTING | {"rounds": 1}, attack=Helper()).backdoor_success is None
+
+
+@pytest.mark.filterwarnings("ignore:Field name")
+def test_subclasses_that_use_the_interfaces_names_still_run():
+    class Helper(BadNets):
+        def trigger(self, x):
+            raise AssertionError
+
+    class Fields(BadNets):
+        trigger: float = 1.0
+        needs: int = 3
+
+    class Needy(phalanx.rules.Mean):
+        needs: int = 3
+
+    setting = SETTING | {"rounds": 3}
+    plain = phalanx.run(**setting, attack="badnets", rule="mean")
+    for attack in (Helper(), Fields()):
+        with pytest.warns(phalanx.PhalanxWarning, match="name trigger for something else"):
+            run = phalanx.run(**setting, attack=attack, rule=Needy())
+        assert run.history[-1]["loss"] == plain.history[-1]["loss"]
+
+
+def test_a_distributed_backdoor_is_not_scored_with_a_trigger_it_never_trained_on():
+    class Striped(DBA):
+        def trigger(self, inputs, state):
+            return stripe(inputs)
+
+    with pytest.raises(phalanx.PhalanxError, match="override corrupt as well"):
+        phalanx.run(**SETTING, attack=Striped())
 
 
 def test_a_target_outside_the_classes_is_refused():

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any, ClassVar, Self, TypeVar, get_args, get_origin
 
 import pydantic
@@ -109,6 +109,12 @@ class Component(Schema):
                 "state."
             )
         super().__setattr__(name, value)
+
+    @property
+    def _needs(self) -> Any:
+        """`needs`, unless that is the name of a parameter with another meaning."""
+        needs = getattr(self, "needs", ())
+        return () if "needs" in type(self).model_fields and not isinstance(needs, Set) else needs
 
     @classmethod
     def _where(cls) -> str:

@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from phalanx._core import seeds
 from phalanx.attacks._base import Attack, Batch
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, warn
 from phalanx.rules import State
 
 _ATTEMPTS = 200
@@ -20,13 +21,19 @@ def _owner(cls: type, method: str) -> int:
     return next(k for k, base in enumerate(cls.__mro__) if method in vars(base))
 
 
-def _is_trigger(method: Any) -> bool:
-    """A class may have a helper of that name, with other arguments."""
+def _is_trigger(method: Any, *self: Any) -> bool:
+    """A class may have a helper or a field of that name."""
     try:
-        inspect.signature(method).bind("self", "inputs", "state")
+        (signature := inspect.signature(method)).bind(*self, "inputs", "state")
     except TypeError:
         return False
-    return method is not Attack.trigger
+    return method is not Attack.trigger and bool(re.search(r"state|\*|\b_\b", str(signature)))
+
+
+def overlooked(attack: Attack) -> None:
+    """Tell of an attack that looks like a backdoor, and is none."""
+    if hasattr(attack, "target") and type(attack).trigger is not Attack.trigger:
+        warn(f"{attack.name} gets no backdoor_success: define trigger(self, inputs, state).")
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,9 @@ class Backdoor:
 
     @classmethod
     def of(cls, attack: Attack, name: str) -> "Backdoor | None":
-        has_trigger = any(_is_trigger(vars(base).get("trigger")) for base in type(attack).__mro__)
+        has_trigger = any(
+            _is_trigger(getattr(base, "trigger", None), attack) for base in type(attack).__mro__
+        )
         return cls(attack, name) if has_trigger else None
 
     @property
@@ -49,7 +58,7 @@ class Backdoor:
         """False where `corrupt` was overridden and the trigger was not: it is then the parent's."""
         cls = type(self.attack)
         inherited = self.attack._corrupts and _owner(cls, "corrupt") < _owner(cls, "trigger")
-        return _is_trigger(cls.trigger) and not inherited
+        return _is_trigger(self.attack.trigger) and not inherited
 
     @property
     def note(self) -> str | None:
@@ -57,8 +66,11 @@ class Backdoor:
             return f"{self.name} has a trigger but no target, so its success is not measured."
         if self.declared:
             return None
+        fault = "overrides corrupt but not trigger"
+        if not _is_trigger(self.attack.trigger):
+            fault = "uses the name trigger for something else"
         return (
-            f"{self.name} overrides corrupt but not trigger, so its success is measured on the "
+            f"{self.name} {fault}, so its success is measured on the "
             "test rows that its corrupt gives the target label, if any. Define "
             "trigger(self, inputs, state) to say what its trigger is."
         )

@@ -9,7 +9,7 @@ from phalanx._compute.sources import Dense
 from phalanx._core.component import check_needs, resolve_all, unique_names
 from phalanx._data.trigger import Trigger
 from phalanx._updates.stack import Stack
-from phalanx.attacks._backdoor import Backdoor
+from phalanx.attacks._backdoor import Backdoor, overlooked
 from phalanx.attacks._base import Attack
 from phalanx.attacks._view import NEEDS, Scene, View
 from phalanx.errors import PhalanxError
@@ -29,7 +29,7 @@ class Campaign:
             return given
         attacks = resolve_all(Attack, "none" if given is None else given)
         for attack in attacks:
-            check_needs(attack.name, attack.needs, NEEDS)
+            check_needs(attack.name, attack._needs, NEEDS)
             if not _acts(attack) and not type(attack).idle:
                 raise PhalanxError(f"The attack {attack.name} must define craft or corrupt.")
         return cls(tuple(attacks))
@@ -48,7 +48,7 @@ class Campaign:
     @cached_property
     def needs(self) -> dict[str, str]:
         """Each need, with the name of an attack that has it."""
-        return {need: attack.name for attack in self.attacks for need in sorted(attack.needs)}
+        return {need: attack.name for attack in self.attacks for need in sorted(attack._needs)}
 
     @cached_property
     def backdoor(self) -> Backdoor | None:
@@ -83,6 +83,8 @@ class Campaign:
             attack.check_classes(classes)
             if backdoor := Backdoor.of(attack, attack.name):
                 backdoor.check(classes)
+            else:
+                overlooked(attack)
 
     def open(self, state: State | None, size: int) -> tuple[int, State]:
         return open_state(state, self.names, size)

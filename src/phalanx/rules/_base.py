@@ -41,7 +41,7 @@ class Link(Component):
     @property
     def needs_reference(self) -> bool:
         """Whether the caller must give the server's own update."""
-        return "reference" in self.needs
+        return "reference" in self._needs
 
     def check_size(self, n: int, f: int) -> None:
         """Raise, before any work, if it would take too long."""
