@@ -265,3 +265,25 @@ def test_the_flower_strategies_meet_the_same_needs():
     strategy.aggregate_fit(1, list(zip(clients, results, strict=True)), [])
     losses = [F.cross_entropy(each(X), Y).item() for each in models()]
     assert {int(k) for k, v in reports[0].influence.items() if v} == set(np.argsort(losses)[:4])
+
+
+def test_a_flat_vector_with_buffers_is_refused_since_its_order_is_not_known():
+    flat = vector(t for t in module().state_dict().values() if t.is_floating_point())
+    with pytest.raises(PhalanxError, match="Pass state dicts"):
+        aggregate([flat] * 3, spy(print), f=0, base=flat, model=module(), root_data=(X, Y))
+
+
+def test_training_leaves_frozen_layers_alone():
+    model = module()
+    model.z.requires_grad_(False)
+    base, attack = model.state_dict(), forger(lambda view: view.train(), ("model", "data"))
+    sent = poison([base] * 3, attack, byzantine=[0], base=base, model=model, data=(X, Y)).value[0]
+    assert sent["z.weight"].equal(base["z.weight"]) and not sent["a.weight"].equal(base["a.weight"])
+
+
+def test_a_column_of_targets_is_not_broadcast():
+    model, losses = nn.Linear(5, 1), []
+    rule = spy(lambda _, round: losses.append(round.model.loss(round.base, round.root_data)))
+    rows = X, model(X).detach()
+    aggregate(np.zeros((3, 6)), rule, f=0, model=model, root_data=rows, objective="regression")
+    assert losses == [pytest.approx(0, abs=1e-10)]

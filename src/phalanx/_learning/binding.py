@@ -43,6 +43,11 @@ def bind(module: object, layout: Layout, objective: Any) -> Bound:
                 f"The updates have {layout.size:,} numbers, but the model has "
                 f"{sum(map(Tensor.numel, parameters.values())):,} parameters."
             )
+        if list(flat[0]) != [name for name in state if name in flat[0]]:
+            raise PhalanxError(
+                "The updates are flat vectors that hold the model's buffers, which may come after "
+                "all the parameters or among them. Pass state dicts, or lists of arrays."
+            )
         layout = Layout.of({name: tensor.detach() for name, tensor in flat[0].items()}, "given")
     names = _names(layout, [state, parameters, trained])
     own = {name: state[names[name]] for name, _, _ in layout._layers}
@@ -57,11 +62,13 @@ def bind(module: object, layout: Layout, objective: Any) -> Bound:
     def views(vector: Tensor) -> dict[str, Tensor]:
         return {names[k]: v for k, v in layout._views(vector).items() if first[id(own[k])] == k}
 
+    free = {name for name, tensor in state.items() if isinstance(tensor, nn.Parameter)}
     function = ModelFunction(
         Caller(module, Preparation()),
         views,
         layout.size,
-        {name for name, tensor in state.items() if isinstance(tensor, nn.Parameter)},
+        {name for name in free if state[name].requires_grad}
+        or free,  # Or it is only for inference.
         resolve(Objective, objective),
     )
     return Bound(function, torch.cat([tensor.detach().reshape(-1) for tensor in own.values()]))

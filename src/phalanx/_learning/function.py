@@ -63,7 +63,8 @@ class ModelFunction:
         return self._mean(right, weights, data)
 
     def gradient(self, weights: Array, data: Pair) -> Array:
-        """The loss's gradient, of the kind and shape of `weights`. It is 0 for buffers."""
+        """The loss's gradient, of the kind and shape of `weights`. It is 0 for buffers and frozen
+        layers."""
         own = self._weights(weights)
         graph = own.requires_grad or self._tensor(data[0]).requires_grad
         with torch.enable_grad():

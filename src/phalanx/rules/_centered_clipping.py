@@ -43,4 +43,5 @@ class CenteredClipping(Rule, name="centered_clipping"):
                 pulled += rest * centre
             centre, credit = pulled, rest * credit + pulls / n
         measurements = {"tau": tau, "clipped": int((pulls < 1).sum())}
-        return Step(centre, {"centre": centre}, measurements, influence=credit)
+        assert centre is not None
+        return Step(Stack(centre[None]), {"centre": centre}, measurements, influence=credit)

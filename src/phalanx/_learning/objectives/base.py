@@ -50,7 +50,7 @@ class Objective(Component):
 
     def _losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
         if self.targets == "numbers":
-            labels = labels.to(outputs.dtype)
+            labels = self._shaped(labels).to(outputs.dtype)
         losses = self.loss(self._shaped(outputs), labels)
         if not isinstance(losses, Tensor) or losses.shape not in ((), (len(labels),)):
             raise PhalanxError(f"{self.name}.loss must return a tensor with one loss for each row.")
