@@ -132,7 +132,9 @@ def test_degenerate_stacks(backend, spec):
 
 
 @each
-def test_memory_grows_no_faster_than_d(spec):
+def test_memory_grows_no_faster_than_d(spec, monkeypatch):
+    monkeypatch.setenv("PHALANX_NUM_THREADS", "1")  # Or the peak depends on how threads overlap.
+
     def peak(d):
         x = np.random.default_rng(4).standard_normal((N, d), np.float32)
         play(x[:, :99], spec)

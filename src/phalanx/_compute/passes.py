@@ -205,6 +205,7 @@ def rowwise(source: Source, function: Callable[[Array], Array]) -> Array:
     first = made(0)
     out = source.backend.empty((source.n, len(first)), source.backend.wide)
     out[0] = first
+    del first
 
     def fill(i: int) -> None:
         out[i] = made(i)
