@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from phalanx._compute.device import checked_device
+from phalanx._compute.device import named_device
 from phalanx._core import seeds
 from phalanx._core.arrays import Indices
 from phalanx._core.component import Component, resolve
@@ -40,7 +40,7 @@ class Plan:
         self.defence, self.campaign = as_chain(config.rule), Campaign.of(config.attack)
         self.schedule = resolve(Schedule, config.schedule)
         self.model = resolve_model(config.model, data.kind)
-        self.device = checked_device(config.device)
+        self.device = named_device(config.device)
         self.init = resolve(Initialisation, config.init)
         self.start = None if config.start_from is None else Start.of(config.start_from)
         self.method = resolve(Method, config.continual)

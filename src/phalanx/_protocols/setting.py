@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from phalanx import _compute
+from phalanx._compute.device import checked_device
 from phalanx._compute.sources import Dense
 from phalanx._core import arrays, seeds
 from phalanx._core.arrays import Indices
@@ -89,6 +90,7 @@ class Setting:
 
 def new_network(plan: Plan, decoy: bool = False) -> tuple[Network, Feed]:
     """With the run's first weights; a decoy has others, drawn in the same way."""
+    checked_device(plan.device)
     with seeded(plan.config.seed, "decoy" if decoy else "model", device=plan.device):
         module = build_module(plan.model, plan.inputs)
         feed = Feed(plan.config, plan.data, plan.device, module)

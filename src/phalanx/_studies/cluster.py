@@ -16,6 +16,7 @@ import threadpoolctl
 import torch
 
 from phalanx._compute import threads
+from phalanx._compute.device import checked_device
 from phalanx._core.plugins import run_source
 from phalanx._data.dataset import Data
 from phalanx._data.load import SETTINGS
@@ -108,33 +109,81 @@ def _work(supplies: str, job: bytes) -> Any:
         return function(plan, lambda _: None, checkpoint)
 
 
+def _lacks(device: str, dask_worker: Any) -> tuple[Any, str | None]:
+    try:
+        checked_device(device)
+    except PhalanxError as error:
+        return dask_worker.name, str(error)
+    return dask_worker.name, None
+
+
+def _able(client: Any, device: str) -> list[Any] | None:
+    """The names of the workers that have the device; None if all do, or none has come yet."""
+    answers = {} if device == "cpu" else client.run(_lacks, device)
+    names = [name for name, lack in answers.values() if lack is None]
+    if answers and not names:
+        raise PhalanxError(
+            f"No worker of the cluster can run this. {next(iter(answers.values()))[1]}"
+        )
+    return names if len(names) < len(answers) else None
+
+
 def spread(
     client: Any,
     function: Callable[..., Any],
     jobs: Mapping[str, tuple[Plan, Path | None]],
     plugins: Mapping[str, tuple[str, bytes]],
 ) -> Generator[tuple[str, Any]]:
-    """Each job's key and outcome, as they finish. Dask tries a lost worker's run again, and gives
-    up on one that keeps killing its workers."""
+    """Each job's key and outcome, as they finish. Dask tries a lost worker's runs again, and in the
+    end gives up on all that were there. Each of those then gets a turn alone, so that only the run
+    that kills its worker fails."""
     import cloudpickle
 
-    name, futures = f"phalanx-{uuid.uuid4().hex}", {}
+    name, futures = f"phalanx-{uuid.uuid4().hex}", dict[Any, str]()
+    able = {device: _able(client, device) for device in {str(p.device) for p, _ in jobs.values()}}
     data = {plan.data.digest: plan.data for plan, _ in jobs.values()}
-    client.register_plugin(Supplies(data, plugins), name=name)
-    try:
-        for order, (key, (plan, checkpoint)) in enumerate(jobs.items()):
-            light: Any = copy.copy(plan)
-            given = {k: v for k, v in plan.settings().items() if k in SETTINGS}
-            light.data, light.config = None, plan.config.but(**given)
-            job = cloudpickle.dumps((function, light, plan.data.digest, checkpoint))
-            futures[client.submit(_work, name, job, key=f"{name}-{key}", priority=-order)] = key
+
+    def submit(key: str, turn: str, order: int = 0) -> None:
+        plan, checkpoint = jobs[key]
+        light: Any = copy.copy(plan)
+        given = {k: v for k, v in plan.settings().items() if k in SETTINGS}
+        light.data, light.config = None, plan.config.but(**given)
+        job = cloudpickle.dumps((function, light, plan.data.digest, checkpoint))
+        where = {"priority": -order, "workers": able[str(plan.device)]}
+        futures[client.submit(_work, name, job, key=f"{name}-{turn}-{key}", **where)] = key
+
+    def outcomes() -> Iterator[tuple[str, Any]]:
         for future in distributed.as_completed(futures, loop=client.loop):
             try:
                 outcome = future.result()
             except Exception as error:
-                outcome = {"error": f"{type(error).__name__}: {error}"}
+                outcome = error
             yield futures.pop(future), outcome
             future.release()
+
+    def reported(outcome: Any) -> Any:
+        if isinstance(outcome, distributed.KilledWorker):
+            return {
+                "error": "KilledWorker: it ends its worker each time, perhaps for lack of memory."
+            }
+        failed = isinstance(outcome, Exception)
+        return {"error": f"{type(outcome).__name__}: {outcome}"} if failed else outcome
+
+    client.register_plugin(Supplies(data, plugins), name=name)
+    try:
+        for order, key in enumerate(jobs):
+            submit(key, "together", order)
+        suspects = {}
+        for key, outcome in outcomes():
+            if isinstance(outcome, distributed.KilledWorker):
+                suspects[key] = outcome
+            else:
+                yield key, reported(outcome)
+        for key, outcome in suspects.items():
+            if len(suspects) > 1:
+                submit(key, "alone")
+                ((_, outcome),) = outcomes()
+            yield key, reported(outcome)
     finally:
         with contextlib.suppress(Exception):  # The scheduler may be what went away.
             client.cancel(list(futures))

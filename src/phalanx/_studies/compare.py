@@ -36,7 +36,7 @@ def compare(
 
 
 def compare_request(request: Request, progress: bool | None = None) -> Comparison:
-    plans = make_plans(request.expand(rule=RULES, attack=ATTACKS), FIFTH)
+    plans = make_plans(request.expand(rule=RULES, attack=ATTACKS), FIFTH, bool(request.scheduler))
     result = Study(plans, request).carry_out(progress)
     if request.out is not None:
         report.write_if_possible(request.out, result)

@@ -22,8 +22,8 @@ _RUN = 1024
 """Without float64, sums of this many values are made on the device and finished on the host."""
 
 
-def checked_device(name: object) -> torch.device:
-    """With its index filled in. A device that is not there is an error."""
+def named_device(name: object) -> torch.device:
+    """With its index filled in. It may be on another machine."""
     try:
         device = torch.device(str(name))
     except RuntimeError:
@@ -32,6 +32,15 @@ def checked_device(name: object) -> torch.device:
         return torch.device("cpu")
     if device.type not in ("cuda", "mps"):
         raise PhalanxError(f"Unknown device {str(name)!r}. Choose cpu, cuda, cuda:1 or mps.")
+    started = device.type == "cuda" and torch.cuda.is_initialized()
+    current = torch.cuda.current_device() if started else 0
+    return torch.device(device.type, current if device.index is None else device.index)
+
+
+def checked_device(name: object) -> torch.device:
+    """The same, but a device that is not on this machine is an error."""
+    if (device := named_device(name)).type == "cpu":
+        return device
     cuda = device.type == "cuda"
     count = torch.cuda.device_count() if cuda else int(torch.backends.mps.is_available())
     if (device.index or 0) >= count:
@@ -42,8 +51,7 @@ def checked_device(name: object) -> torch.device:
             else f"this torch is built without {device.type}"
         )
         raise PhalanxError(f"The device {str(name)!r} is not available: {why}. Use cpu.")
-    current = torch.cuda.current_device() if cuda else 0
-    return torch.device(device.type, current if device.index is None else device.index)
+    return device
 
 
 def _working_kernels(device: torch.device) -> Any:

@@ -79,7 +79,9 @@ def audit_request(
         raise PhalanxError("audit needs the rule to break, as in --rule nnm+trimmed_mean.")
     config = request.one()
     extra = [] if given is None else [each.attack for each in request.expand(attack=given)]
-    clean, *asked = make_plans([config.but(attack=a) for a in ("none", *extra)], FIFTH)
+    clean, *asked = make_plans(
+        [config.but(attack=a) for a in ("none", *extra)], FIFTH, bool(request.scheduler)
+    )
     if clean.objective._ranking() != ("accuracy", True):
         raise PhalanxError(f"audit ranks attacks by accuracy, which {clean.objective} does not.")
     if not clean.byzantine:
