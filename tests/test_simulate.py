@@ -133,6 +133,23 @@ def test_starting_from_a_file_goes_on_where_it_was(name, tmp_path):
     torch.testing.assert_close(second.model.state_dict(), phalanx.run(**SETTING).model.state_dict())
 
 
+def test_first_weights_bring_their_vocabulary_and_tell_of_another_encoding(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = [
+        f"{' '.join(f'w{w}' for w in rng.integers(0, 20, 8) + 20 * (k % 2))},{k % 2}"
+        for k in range(200)
+    ]
+    (tmp_path / "a.csv").write_text("\n".join(["text,label", *rows]))
+    text = {"data": tmp_path / "a.csv", "clients": 2, "optimizer": "adam"}
+    assert phalanx.run(**text, lr=0.05, rounds=20, out=tmp_path / "text").accuracy == 1
+    assert (
+        phalanx.run(**text, lr=1e-9, rounds=1, seed=1, start_from=tmp_path / "text").accuracy == 1
+    )
+    phalanx.run(**SETTING, normalize=True, out=tmp_path / "scaled")
+    with pytest.warns(phalanx.PhalanxWarning, match=r"encoding.json says \(normalize\)"):
+        phalanx.run(**SETTING, start_from=tmp_path / "scaled")
+
+
 def test_first_weights_count_by_their_content(cli, tmp_path):
     def computed(name, value):
         weights = {"1.weight": torch.full((10, 784), value), "1.bias": torch.zeros(10)}

@@ -1,5 +1,6 @@
 """First weights that the user gives."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from phalanx._core import arrays
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, warn
 
 
 @dataclass(frozen=True, eq=False)
 class Start:
     source: str
     tensors: dict[str, Tensor]
+    path: Path | None = None
 
     def __str__(self) -> str:
         return self.source
@@ -28,9 +30,11 @@ class Start:
         """From a file, the folder that `out` named, a state dict or a module."""
         if isinstance(given, Start):
             return given
-        source = f"<{type(given).__name__}>"
+        source, path = f"<{type(given).__name__}>", None
         if isinstance(given, str | os.PathLike):
-            source, given = os.fspath(given), _read(Path(given).expanduser())
+            source, path = os.fspath(given), Path(given).expanduser()
+            path = path / "model.safetensors" if path.is_dir() else path
+            given = _read(path)
         state = given.state_dict() if isinstance(given, nn.Module) else given
         if isinstance(state, Mapping) and isinstance(state.get("state_dict"), Mapping):
             state = state["state_dict"]
@@ -41,7 +45,30 @@ class Start:
         tensors = {name: arrays.to_tensor(state[name]).cpu().clone() for name in sorted(state)}
         if bad := [name for name, tensor in tensors.items() if tensor.isnan().any()]:
             raise PhalanxError(f"{bad[0]} in {source} holds NaN.")
-        return cls(source, tensors)
+        return cls(source, tensors, path)
+
+    def beside(self, stem: str) -> Path | None:
+        """The encoding or the vocabulary that a run saved with these weights."""
+        if self.path is None:
+            return None
+        own = "" if self.path.name == "model.safetensors" else f"{self.path.stem}."
+        return file if (file := self.path.with_name(f"{own}{stem}.json")).is_file() else None
+
+    def compare(self, documents: Mapping[str, Any]) -> None:
+        """Weights that fit can still have been trained on inputs that meant something else."""
+        for stem, today in documents.items():
+            if (file := self.beside(stem)) is None:
+                continue
+            try:
+                saved = dict(json.loads(file.read_bytes()))
+            except (OSError, TypeError, ValueError):
+                raise PhalanxError(f"{file} is damaged: restore or remove it.") from None
+            if other := sorted(k for k in saved | today if saved.get(k) != today.get(k)):
+                warn(
+                    f"This run encodes its data otherwise than {file} says ({', '.join(other)}), "
+                    "so the first weights may score lower. Give the data, its settings and the "
+                    "seed that they were trained with."
+                )
 
     def apply(self, module: nn.Module) -> None:
         own = module.state_dict(keep_vars=True)
@@ -62,7 +89,6 @@ class Start:
 
 
 def _read(path: Path) -> Any:
-    path = path / "model.safetensors" if path.is_dir() else path
     if not path.is_file():
         raise PhalanxError(f"There is no file {str(path)!r} to start from.")
     try:

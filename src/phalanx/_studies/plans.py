@@ -1,14 +1,17 @@
 """Checking every configuration before any training starts."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from phalanx._compute.device import named_device
 from phalanx._core.component import resolve
 from phalanx._core.config import Config
 from phalanx._data.dataset import Data
 from phalanx._data.load import Loader, identity
+from phalanx._learning.encoding import documents
 from phalanx._learning.objectives import Objective
 from phalanx._learning.start import Start
 from phalanx._learning.threads import single_threaded_libraries
@@ -19,8 +22,11 @@ log = logging.getLogger("phalanx")
 FIFTH = 0.2
 
 
-def make_plans(configs: Sequence[Config], byzantine_share: float = 0.0) -> list[Plan]:
-    """Each data set is read once, and each partition and model is tried once."""
+def make_plans(
+    configs: Sequence[Config], byzantine_share: float = 0.0, elsewhere: bool = False
+) -> list[Plan]:
+    """Each data set is read once, and each partition and model is tried once. Plans that will run
+    `elsewhere` are tried on the CPU, since only their workers know what devices there are."""
     loader, plans = Loader(), []
     done: set[Any] = set()
     starts: dict[Any, Start] = {}
@@ -33,11 +39,12 @@ def make_plans(configs: Sequence[Config], byzantine_share: float = 0.0) -> list[
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for config in configs:
-            data = loader.load(config, resolve(Objective, config.objective).targets == "numbers")
             if config.start_from is not None:
                 if (source := identity(config.start_from)) not in starts:
                     starts[source] = Start.of(config.start_from)
-                config = config.but(start_from=starts[source])
+                vocabulary = config.vocabulary or starts[source].beside("vocabulary")
+                config = config.but(start_from=starts[source], vocabulary=vocabulary)
+            data = loader.load(config, resolve(Objective, config.objective).targets == "numbers")
             if first_time("told", len(data.train), data.shape, data.notes[:1]):
                 _announce(data)
             plans.append(plan := Plan(config, data, byzantine_share))
@@ -46,9 +53,15 @@ def make_plans(configs: Sequence[Config], byzantine_share: float = 0.0) -> list[
             if first_time(id(data), identity(config.partition), plan.clients, held, tasks):
                 plan.divide()
             model = identity(config.model), identity(config.objective), plan.init, plan.start
-            if first_time(data.shape, model, plan.device):
+            encoded = plan.start and (id(data), config.normalize)
+            if first_time(data.shape, model, plan.device, encoded):
+                trial = copy.copy(plan)
+                trial.device = named_device("cpu") if elsewhere else plan.device
                 with single_threaded_libraries():
-                    new_training(plan, *new_network(plan))
+                    network, feed = new_network(trial)
+                    new_training(trial, network, feed)
+                if plan.start is not None:
+                    plan.start.compare(documents(feed))
     for warning in {str(each.message): each for each in caught}.values():
         warnings.warn(warning.message, stacklevel=3)
     return plans

@@ -10,7 +10,8 @@ from torch import nn
 
 from phalanx._core import atomic
 from phalanx._core.atomic import PathLike
-from phalanx._core.console import jsonable, print_json, progress_bar
+from phalanx._core.console import print_json, progress_bar
+from phalanx._learning.encoding import documents
 from phalanx._learning.feed import Feed
 from phalanx._protocols.plan import Plan
 from phalanx._protocols.setting import new_network
@@ -82,13 +83,9 @@ def _save_model(plan: Plan, module: nn.Module, stored: Path, out: Path) -> None:
     """Under the run's key, and under plain names for the latest run."""
     tensors = {k: v.detach().cpu().contiguous().clone() for k, v in module.state_dict().items()}
     weights = safetensors.torch.save(tensors, {"format": "pt"})
-    encoding = {"format": "phalanx-encoding", "version": 1, "classes": plan.data.classes}
-    encoding |= plan.data.encoding
-    if (scale := Feed(plan.config, plan.data, plan.device, module).prepare.scale) is not None:
-        encoding["normalize"] = {"mean": scale[0].flatten(), "std": scale[1].flatten()}
-    files = {"vocabulary": encoding.pop("vocabulary", None), "encoding": encoding}
+    files = documents(Feed(plan.config, plan.data, plan.device, module))
     for path in (stored, out / "model.safetensors"):
         atomic.write(path, weights)
     for name, content in files.items():
-        for path in (stored.with_suffix(f".{name}.json"), out / f"{name}.json") if content else ():
-            atomic.write(path, json.dumps(jsonable(content), ensure_ascii=False, indent=1))
+        for path in (stored.with_suffix(f".{name}.json"), out / f"{name}.json"):
+            atomic.write(path, json.dumps(content, ensure_ascii=False, indent=1))

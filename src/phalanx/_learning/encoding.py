@@ -1,0 +1,16 @@
+"""How a run turns the user's rows into its model's inputs: what is saved beside the weights."""
+
+from typing import Any
+
+from phalanx._core.console import jsonable
+from phalanx._learning.feed import Feed
+
+
+def documents(feed: Feed) -> dict[str, Any]:
+    """The JSON of each file, by its stem."""
+    encoding = {"format": "phalanx-encoding", "version": 1, "classes": feed.data.classes}
+    encoding |= feed.data.encoding
+    if (scale := feed.prepare.scale) is not None:
+        encoding["normalize"] = {"mean": scale[0].flatten(), "std": scale[1].flatten()}
+    files = {"vocabulary": encoding.pop("vocabulary", None), "encoding": encoding}
+    return {stem: jsonable(content) for stem, content in files.items() if content}
