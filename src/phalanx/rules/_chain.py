@@ -7,7 +7,7 @@ from typing import Any
 
 from phalanx._core.component import check_needs, is_builtin, resolve_all, unique_names
 from phalanx._updates.stack import Stack
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, TooFewUpdatesError, warn
 from phalanx.rules._base import Link, Rule, Stage
 from phalanx.rules._results import as_row, as_stack
 from phalanx.rules._round import NEEDS, Round
@@ -50,13 +50,25 @@ class Chain:
         return {
             need: link.name
             for link in self._links
-            for need in (*sorted(link.needs), *["reference"] * link.needs_reference)
+            for need in (*sorted(link._needs), *["reference"] * link.needs_reference)
         }
 
     @property
     def _trusted(self) -> Hashable | None:
         """The client that is honest by the rule's premise: its parameter `trusted`, if any."""
         return getattr(self.rule, "trusted", None)
+
+    @functools.cached_property
+    def _trust(self) -> str:
+        """Whose word the chain takes: the "server"'s, that of a "majority", or "anyone"'s."""
+        if "reference" in self._needs:
+            return "server"
+        return "anyone" if self.rule.promise == "none" else "majority"
+
+    @functools.cached_property
+    def _rests(self) -> "list[Chain]":
+        """What follows each stage."""
+        return [Chain(self.stages[k + 1 :], self.rule) for k in range(len(self.stages))]
 
     def _require(self, given: Collection[str]) -> None:
         for need, name in self._needs.items():
@@ -139,16 +151,17 @@ class Chain:
             return step
 
         passed = []
-        for k, (name, stage) in enumerate(zip(self._names, self.stages, strict=False)):
-            round, before = round._for(name, stack.shape[1], self._needs), stack
+        for name, stage, rest in zip(self._names, self.stages, self._rests, strict=False):
+            before = stack
+            round = round._but(_name=name, size=stack.shape[1], _needs=self._needs, _rest=rest)
             passed.append((name, stage, round))
             step = kept(name, stage._play(stack, states.get(name), round))
             stack = as_stack(name, stage.keeps_clients, before, step.value)
             if stage.changes_basis:
                 stack._recoded, round = True, _recoded(stage, states.get(name), round)
-            if len(stack) != stage.outputs(len(before)):
-                rest = Chain(self.stages[k + 1 :], self.rule)
-                round = replace(round, f=rest._fitted(len(stack), round.f))
+            if len(stack) != stage.outputs(len(before)) and not round.rest_accepts(len(stack)):
+                round = replace(round, f=rest._fitted(name, len(stack), round.f))
+                measurements[f"{name}/f"] = round.f
         name, size = self._names[-1], stack.shape[1]
         step = self.rule._play(stack, states.get(name), round._for(name, size, self._needs))
         row = as_row(name, stack, kept(name, step), size)
@@ -161,12 +174,16 @@ class Chain:
                 row = as_row(name, row, kept(name, step), round.size)
         return Step(row, new_states, measurements)
 
-    def _fitted(self, n: int, f: int) -> int:
-        """The budget after a stage has dropped rows: f, or the most that n rows allow."""
+    def _fitted(self, stage: str, n: int, f: int) -> int:
+        """The most of f that is left after a stage has dropped too many rows."""
         most = self._largest_f(n, f)
         if most is None:
-            self._check(n, 0)
-        return most or 0
+            raise TooFewUpdatesError(f"{stage} leaves {n} updates, too few for {self}.")
+        warn(
+            f"{stage} leaves too few updates for {self} to withstand f = {f}, so it withstands "
+            "fewer: the promise holds only if those dropped were attackers. Use more clients."
+        )
+        return most
 
 
 def _recoded(stage: Stage, state: State | None, round: Round) -> Round:
@@ -203,9 +220,9 @@ def chain(*links: Any) -> Chain:
                 f"{link.name} needs one row for each client, with stable ids, so it cannot come "
                 f"after {merging[0].name}."
             )
-        check_needs(link.name, link.needs, NEEDS)
+        check_needs(link.name, link._needs, NEEDS)
         recoding = [stage for stage in stages if stage.changes_basis]
-        if recoding and (link.remembers_vectors or "model" in link.needs):
+        if recoding and (link.remembers_vectors or "model" in link._needs):
             what = "remembers vectors across rounds" if link.remembers_vectors else "runs the model"
             raise PhalanxError(
                 f"{link.name} {what}, so it cannot come after {recoding[0].name}, whose columns "

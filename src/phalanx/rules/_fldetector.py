@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 
 from phalanx import Stack
+from phalanx.errors import warn
 from phalanx.rules import Array, Floats, Round, Stage, State, Step
 
 _REFERENCES = 20
@@ -16,8 +17,9 @@ class FLDetector(Stage, name="fldetector"):
 
     From round `start`, once the gap statistic finds more than one cluster of scores, the higher of
     two is left out for good, provided that it is a minority; testing then ends, as in the paper.
-    The next link keeps f, or as much of it as the remaining rows allow. Every client should take
-    part in every round. Measures `scores`, and the ids `flagged`.
+    Patient attackers can have honest clients flagged, so the next link keeps f, and only as many
+    are left out as it can spare, the highest scores first. Give f: without it, none is assumed.
+    Every client should take part in every round. Measures `scores`, and the ids `flagged`.
 
     >>> phalanx.aggregate(np.ones((3, 1)), "fldetector+median").measurements["fldetector/flagged"]
     []
@@ -38,11 +40,22 @@ class FLDetector(Stage, name="fldetector"):
             with np.errstate(over="ignore", invalid="ignore"):
                 scores = measurements["scores"] = self._score(stack, keys, state, round)
             if round.index + 1 >= self.start and (high := _suspects(scores, round.rng())).any():
-                state = {"flagged": {key: 1 for key, bad in zip(keys, high, strict=True) if bad}}
-        flagged = np.array([key in state.get("flagged", ()) for key in keys])
-        flagged &= not flagged.all()
-        ids = [key for key, bad in zip(stack.ids or (), flagged, strict=True) if bad]
-        return Step(stack.take(~flagged), state, {**measurements, "flagged": ids})
+                state = {"flagged": {keys[i]: float(scores[i]) for i in np.flatnonzero(high)}}
+                if not round.f and not round.rest_accepts(
+                    len(keys) - high.sum(), (len(keys) - 1) // 2
+                ):
+                    warn(
+                        f"{self.name} leaves out {high.sum()} clients who may be honest, so the "
+                        "rule no longer withstands every minority. Give f to keep its promise."
+                    )
+        suspicion = state.get("flagged", {})
+        flagged = [i for i, key in enumerate(keys) if key in suspicion]
+        out = sorted(flagged, key=lambda i: -suspicion[keys[i]])[: len(keys) - 1]
+        while out and not round.rest_accepts(len(keys) - len(out)):
+            out.pop()
+        ids = [(stack.ids or ())[i] for i in flagged]
+        kept = stack.take(np.delete(np.arange(len(keys)), out))
+        return Step(kept, state, {**measurements, "flagged": ids})
 
     def _score(self, stack: Stack, keys: list[str], state: State, round: Round) -> Floats:
         """Each client's mean error, 0 until it has one. Brings `state`, a copy, up to date."""

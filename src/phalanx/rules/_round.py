@@ -44,6 +44,7 @@ class Round:
     _reference: Stack | None = None
     _model: "ModelFunction | None" = None
     _root_data: Any = None
+    _rest: Any = None
 
     @property
     def base(self) -> Array | None:
@@ -80,6 +81,10 @@ class Round:
         self._require("root_data")
         inputs, labels = self._root_data
         return inputs.clone(), labels.clone()
+
+    def rest_accepts(self, n: int, f: int | None = None) -> bool:
+        """For a stage that drops rows: whether the rest of the chain still withstands f on n."""
+        return self._rest is None or not self._rest._unmet(n, self.f if f is None else f)
 
     def rng(self, *keys: object) -> np.random.Generator:
         """A generator that depends on the seed, the round, this stage's name and `keys` alone."""
