@@ -37,6 +37,12 @@ def unknown(what: str, name: object, known: Iterable[str], where: str = "") -> P
     return PhalanxError(f"Unknown {what} {name!r}{where}.{hint}{ending}")
 
 
+def printable(text: object, most: int = 300) -> str:
+    """A client's text, so that it can neither flood a log nor steer a terminal."""
+    short = str(text)[:most] + "..." * (len(str(text)) > most)
+    return short if short.isprintable() else repr(short)
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -1,69 +1,104 @@
 """The settings and tokeniser beside a model's weights. A setting such as LoRA's alpha can poison
-a model as well as a weight can, so only what most inputs share is kept."""
+a model as well as a weight can, so only what carries a vote of all the inputs is kept."""
 
 import contextlib
 import json
-from collections import Counter
+import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from phalanx._checkpoints.reading import INDEX
-from phalanx._updates.intake import commonest
+from phalanx._updates.agreement import Electorate
+from phalanx._updates.tree import MAX_DEPTH
 from phalanx.errors import warn
 
 _SUFFIXES, _LARGEST = (".json", ".txt", ".model", ".jinja"), 1 << 26
 """Code and pickles are never copied."""
+_RATIO, _GRACE = 10, 1 << 20
+_ABSENT = object()
+
+
+def _ballot(value: Any) -> str:
+    """PEFT writes lists of names in any order, so their order does not count."""
+    return json.dumps(_tidy(value), sort_keys=True)
+
+
+def _tidy(value: Any) -> Any:
+    names = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return sorted(value) if names else value
 
 
 def voted(
-    documents: Sequence[Mapping[str, Any]], voters: int, disputed: list[str]
+    documents: Sequence[Mapping[str, Any]], vote: Electorate, disputed: list[str]
 ) -> dict[str, Any]:
-    """The entries that more than half of the voters hold. PEFT writes lists of names in any order,
-    so their order does not count."""
-
-    def ballot(value: Any) -> str:
-        names = isinstance(value, list) and all(isinstance(item, str) for item in value)
-        return json.dumps(sorted(value) if names else value, sort_keys=True)
-
+    """The entries that carry the vote, by their names."""
     result = {}
-    for key in dict.fromkeys(key for document in documents for key in document):
+    for key in sorted({key for document in documents for key in document}):
         values = [document[key] for document in documents if key in document]
-        winner, votes = Counter(map(ballot, values)).most_common(1)[0]
+        if not vote.carries(len(values)):
+            continue
         nested = [value for value in values if isinstance(value, dict)]
-        if 2 * votes > voters:
-            forms = [json.dumps(value) for value in values if ballot(value) == winner]
-            result[key] = json.loads(commonest(forms))
-        elif 2 * len(nested) > voters:
-            result[key] = voted(nested, voters, disputed)
-        elif 2 * len(values) > voters:
+        if (exact := vote.choice(values, _ABSENT, json.dumps)) is not _ABSENT:
+            result[key] = exact
+        elif (alike := vote.choice(values, _ABSENT, _ballot)) is not _ABSENT:
+            result[key] = json.loads(_ballot(alike))
+        elif vote.carries(len(nested)):
+            result[key] = voted(nested, vote, disputed)
+        else:
             disputed.append(key)
     return result
 
 
-def agreed(folders: Sequence[Path]) -> dict[str, bytes]:
-    copies: dict[str, list[Path]] = {}
-    for path in (path for folder in folders for path in sorted(folder.iterdir())):
-        wanted = path.suffix in _SUFFIXES and not path.name.endswith(INDEX)
-        if wanted and path.is_file() and path.stat().st_size < _LARGEST:
-            copies.setdefault(path.name, []).append(path)
-    files = {}
-    for name, paths in copies.items():
-        if 2 * len(paths) <= len(folders):
-            continue
-        contents = [path.read_bytes() for path in paths]
-        content, votes = Counter(contents).most_common(1)[0]
-        if 2 * votes > len(folders):
-            files[name] = content
-            continue
-        documents, disputed = [], list[str]()
-        for content in contents:
-            with contextlib.suppress(ValueError, RecursionError):
-                if isinstance(document := json.loads(content), dict):
-                    documents.append(document)
-        if 2 * len(documents) > len(folders):
-            files[name] = json.dumps(voted(documents, len(folders), disputed), indent=2).encode()
-        if disputed or name not in files:
-            what = f"{', '.join(disputed[:8])} in {name}" if disputed else name
-            warn(f"No majority of the inputs agrees on {what}, so that is left out. Give --base.")
-    return files
+def agreed(folders: Sequence[Path], vote: Electorate) -> dict[str, bytes]:
+    """Inputs that are bare files vote too, for having no such file."""
+    sizes: dict[str, dict[Path, int]] = {}
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            for path in folder.iterdir():
+                if path.suffix in _SUFFIXES and not path.name.endswith(INDEX):
+                    with contextlib.suppress(OSError):
+                        if path.is_file():
+                            sizes.setdefault(path.name, {})[path] = path.stat().st_size
+    if sizes and not vote.carries(len(folders)):
+        warn(
+            "Too few inputs are folders to agree on any settings, so none is written. Give --base."
+        )
+    found = {k: _settled(k, own, vote) for k, own in sizes.items() if vote.carries(len(own))}
+    return {name: content for name, content in found.items() if content is not None}
+
+
+def _settled(name: str, sizes: Mapping[Path, int], vote: Electorate) -> bytes | None:
+    # Those without the file count as empty, so that a minority cannot raise the limit.
+    usual = statistics.median_high([*sizes.values(), *[0] * (vote.size - len(sizes))])
+    contents, disputed = [], list[str]()
+    for path, size in sizes.items():
+        with contextlib.suppress(OSError):
+            contents += [path.read_bytes()] if size < min(_LARGEST, _RATIO * usual + _GRACE) else []
+    content: bytes | None = vote.choice(contents)
+    if content is None:
+        documents = [document for document in map(_document, contents) if document is not None]
+        if vote.carries(len(documents)):
+            content = json.dumps(voted(documents, vote, disputed), indent=2).encode()
+    if disputed or content is None:
+        what = f"{', '.join(disputed[:8])} in {name}" if disputed else name
+        warn(f"No majority of the inputs agrees on {what}, so that is left out. Give --base.")
+    return content
+
+
+def _document(content: bytes) -> dict[str, Any] | None:
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError):
+        return None
+    level = [document]
+    for _ in range(MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [
+            v
+            for each in inner
+            if isinstance(document, dict)
+            for v in each
+            if isinstance(v, dict | list)
+        ]
+    return document if isinstance(document, dict) and not level else None

@@ -14,7 +14,8 @@ from phalanx._checkpoints.streams import Writer
 from phalanx._core import arrays, atomic
 from phalanx._core.arrays import Array, DType
 from phalanx._updates import tree
-from phalanx._updates.intake import Intake, commonest
+from phalanx._updates.agreement import Electorate
+from phalanx._updates.intake import Intake
 from phalanx.errors import PhalanxError
 
 Put = Callable[[tree.Path, int, Array], None]
@@ -36,21 +37,35 @@ def check_format(out: Path, intake: Intake) -> None:
 
 
 def write(
-    out: Path, intake: Intake, trusted: Sequence[Checkpoint], fill: Callable[[Put], None]
+    out: Path,
+    intake: Intake,
+    own: Sequence[Checkpoint],
+    clients: Sequence[Checkpoint],
+    fill: Callable[[Put], None],
 ) -> None:
-    """`fill` computes the result. What is not a weight comes from the majority of `trusted`."""
+    """`fill` computes the result. What is not a weight comes from the server's `own` files
+    where they have it, and otherwise from a vote of the accepted `clients`."""
     layout, suffix = intake.layout, out.suffix.lower()
-    forms = {p: (slot.shape, intake.result_dtype(slot)) for p, slot in layout._slots.items()}
+    forms = {
+        p: (slot.shape, intake.result_dtype(slot))
+        for p, slot in layout._slots.items()
+        if slot.kind != "none"
+    }
+    vote = Electorate(len(clients), max(intake.f - len(intake.rejected), 0))
     with atomic.replacing(out) as draft:
         if suffix in FILES[1:]:
             _in_memory(draft, suffix, intake, forms, fill)
             return
         named = {_name(path): form for path, form in forms.items()}
-        metadata = companions.voted([each.metadata for each in trusted], len(trusted), [])
+        metadata = next((each.metadata for each in own if each.metadata or each.folder), None)
+        if metadata is None:
+            metadata = companions.voted([each.metadata for each in clients], vote, [])
         if suffix in FILES:
             writers = dict.fromkeys(named, Writer(draft, named, metadata))
         else:
-            writers = _folder(draft, named, metadata or {"format": "pt"}, trusted)
+            folders = [each for each in own if each.folder][:1]
+            voters = (folders, Electorate(1)) if folders else (clients, vote)
+            writers = _folder(draft, named, metadata or {"format": "pt"}, *voters)
         twins: dict[tree.Path, list[tree.Path]] = {}
         for alias, path in layout._ties.items():
             twins.setdefault(path, []).append(alias)
@@ -86,7 +101,7 @@ def _in_memory(
     }
     leaves |= {alias: leaves[path] for alias, path in layout._ties.items()}
     with draft.open("wb") as file:
-        torch.save(tree.put_together(layout._node, leaves), file)
+        torch.save(tree.put_together(layout._node, leaves | dict.fromkeys(layout._nones)), file)
 
 
 def _folder(
@@ -94,15 +109,17 @@ def _folder(
     named: Mapping[str, tuple[tuple[int, ...], DType]],
     metadata: Mapping[str, str],
     trusted: Sequence[Checkpoint],
+    vote: Electorate,
 ) -> dict[str, Writer]:
     """A Hugging Face folder: the inputs' shards, their index, and the settings beside them."""
     draft.mkdir()
     folders = [each.folder for each in trusted if each.folder is not None]
-    for name, content in companions.agreed(folders).items():
+    for name, content in companions.agreed(folders, vote).items():
         (draft / name).write_bytes(content)
     usual = "adapter_model" if (draft / "adapter_config.json").exists() else "model"
-    shards = dict(commonest(tuple(sorted(each.shards.items())) for each in trusted))
-    shards = shards or dict.fromkeys(named, f"{usual}.safetensors")
+    shards = dict(vote.choice((tuple(sorted(each.shards.items())) for each in trusted), ()))
+    if shards.keys() != named.keys():
+        shards = dict.fromkeys(named, f"{usual}.safetensors")
     writers = {
         file: Writer(draft / file, {k: v for k, v in named.items() if shards[k] == file}, metadata)
         for file in set(shards.values())

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from array_api_compat import array_namespace, is_torch_array
+from array_api_compat import array_namespace, is_jax_array, is_torch_array
 from numpy.typing import NDArray
 
 Array: TypeAlias = Any
@@ -22,6 +22,10 @@ _FLOATS = {np.dtype(np.float16), BFLOAT16, FLOAT32, FLOAT64}
 
 def is_tensor(value: object) -> bool:
     return type(value) is not np.ndarray and is_torch_array(value)
+
+
+def is_jax(value: object) -> bool:
+    return "jax" in sys.modules and not isinstance(value, np.ndarray) and is_jax_array(value)
 
 
 def device_of(value: object) -> str | None:

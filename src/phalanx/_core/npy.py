@@ -2,7 +2,7 @@
 
 import io
 import math
-import tokenize
+import warnings
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -20,13 +20,20 @@ class Header(NamedTuple):
 def read_header(file: IO[bytes], size: int) -> Header:
     """Raises a ValueError that says what is wrong."""
     try:
-        first = npy.read_magic(file) == (1, 0)
-        read: Any = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        shape, fortran, dtype = read(file)
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError):
+        with warnings.catch_warnings(action="ignore"):
+            first = npy.read_magic(file) == (1, 0)
+            read: Any = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+            shape, fortran, dtype = read(file)
+    except Exception:  # The header is a Python literal, and NumPy trusts its parts.
         raise ValueError("is not in NumPy's format") from None
     if dtype.hasobject:
         raise ValueError("holds pickled objects, which are never loaded")
+    if (
+        not dtype.itemsize
+        or dtype.shape
+        or math.prod(filter(None, shape)) * dtype.itemsize >= 2**63
+    ):
+        raise ValueError("has a header that describes no array")
     promised = file.tell() + math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or promised != size:
         raise ValueError(f"has {size:,} bytes, but its header promises {promised:,}")
@@ -37,4 +44,4 @@ def from_bytes(content: bytes) -> NDArray[Any]:
     """A read-only view of `content`."""
     shape, fortran, dtype, offset = read_header(io.BytesIO(content), len(content))
     values = np.frombuffer(content, dtype, math.prod(shape), offset)
-    return values.reshape(shape, order="F" if fortran else "C")
+    return values.reshape(tuple(map(int, shape)), order="F" if fortran else "C")

@@ -60,8 +60,8 @@ def aggregate(
 
     Args:
         updates: An n × d array or tensor, a `Stack`, a sequence of updates (ids 0 to n - 1), or a
-            mapping from client id to update. An update is an array, a tensor, or any nesting of
-            dicts, lists and tuples of them.
+            mapping from client id to update. An update is a NumPy, torch or JAX array, or any
+            nesting of dicts, lists and tuples of them, where a leaf may be None for everyone.
         rule: A spec such as "nnm+trimmed_mean", a rule object, or a `chain`.
         f: How many bad clients to withstand. Rules whose formula holds f need it.
         weights: One number a client, as a sequence or by id. They reach only a final `mean`.
@@ -85,7 +85,7 @@ def aggregate(
     defence, f = as_chain(rule), check_f(f)
     if defence._needs:
         defence._require(given(base, model, reference=reference, root_data=root_data))
-    intake = Intake(updates, base, device)
+    intake = Intake(updates, base, device, f, reference)
     outcome = defend_intake(
         intake,
         defence,
@@ -99,7 +99,9 @@ def aggregate(
         seed=seed,
         explain=explain,
     )
-    return report(outcome, intake, intake.restore(outcome.row._source, defence.rule.saturates))
+    return report(
+        outcome, intake, intake.restore(outcome.row._source, defence.rule.saturates, defence._trust)
+    )
 
 
 def report(outcome: Outcome, intake: Intake, value: Any) -> Aggregation:

@@ -192,7 +192,7 @@ def _rebuild(updates: Any, intake: Intake, forged: Mapping[Hashable, Array]) -> 
             stack = Stack(matrix, updates.meta, fields=updates.fields)
             stack._layout = updates._layout
             return stack
-        return matrix
+        return as_kind(matrix, layout._vector[0].kind)
 
     def one(key: Hashable, update: Any) -> Any:
         leaves, node = take_apart(update)

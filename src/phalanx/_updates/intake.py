@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,14 +12,14 @@ from phalanx._compute import passes
 from phalanx._compute.sources import Dense, Leaves, Shifted, Source, Span, overlaps
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT32, FLOAT64, Array, DType
+from phalanx._updates import agreement
 from phalanx._updates import tree as trees
-from phalanx._updates.layout import Layout, Slot, copied, find_ties, same_values
+from phalanx._updates.agreement import Parts
+from phalanx._updates.layout import Layout, Slot, copied
 from phalanx._updates.stack import Stack, as_matrix
-from phalanx._updates.tree import BadUpdateError, Leaf, Node, Path, label
-from phalanx.errors import PhalanxError, TooFewUpdatesError
+from phalanx._updates.tree import BadUpdateError, Path, label
+from phalanx.errors import PhalanxError, TooFewUpdatesError, printable
 
-T = TypeVar("T", bound=Hashable)
-Parts = tuple[dict[Path, Leaf], Node | None]
 MAX_CLIENTS = 1_000_000
 _VARIANCES = ("running_var", "moving_variance")
 _SCAN = 1 << 20
@@ -38,16 +37,30 @@ class Intake:
     stack: Stack
     base: Source | None = None
 
-    def __init__(self, updates: Any, base: Any = None, device: object = None) -> None:
+    def __init__(
+        self,
+        updates: Any,
+        base: Any = None,
+        device: object = None,
+        f: int | None = None,
+        reference: Any = None,
+    ) -> None:
+        self.f = f or 0
+        self.own: dict[str, dict[Path, Array]] = {}
+        """The leaves of the base and the reference, by those names."""
         self.rejected: dict[Hashable, str] = {}
         self.positional = not isinstance(updates, Mapping)
         self.pieces: dict[Hashable, dict[Path, Array]] = {}
         self.matrix: Array = None
         self.based = base is not None
-        if isinstance(updates, Stack | np.ndarray) or arrays.is_tensor(updates):
+        if (
+            isinstance(updates, Stack | np.ndarray)
+            or arrays.is_tensor(updates)
+            or arrays.is_jax(updates)
+        ):
             source = self._read_matrix(updates, base, device)
         else:
-            source = self._read_trees(updates, base, device)
+            source = self._read_trees(updates, base, reference, device)
         if not source.d:
             raise PhalanxError("The updates hold no numbers.")
         if base is not None:
@@ -83,12 +96,12 @@ class Intake:
             pieces = self.layout._conform(trees.take_apart(tree)[0])
         except BadUpdateError as error:
             raise PhalanxError(f"The {what} does not match the updates: {error}.") from None
-        source = self._leaves([pieces])
+        source, self.own[what] = self._leaves([pieces]), pieces
         if not np.isfinite(passes.squares(source)[0]):
             raise PhalanxError(f"The {what} is not usable: {_fault(pieces)}.")
         return source
 
-    def restore(self, row: Source, saturate: bool) -> Any:
+    def restore(self, row: Source, saturate: bool, trust: str) -> Any:
         """A result in the structure, dtypes and device of one update."""
         layout, spans = self.layout, row.spans()
         if self.matrix is not None and len(spans) == 1:
@@ -103,7 +116,7 @@ class Intake:
 
         row.backend.map(fill, spans)
         values = {slot.path: output for slot, output in zip(layout._vector, outputs, strict=True)}
-        return layout._assemble(values | self.buffers())
+        return layout._assemble(values | self.buffers(trust))
 
     def result_dtype(self, slot: Slot) -> DType:
         return FLOAT64 if self.layout._integral else slot.dtype
@@ -133,12 +146,17 @@ class Intake:
             pieces.append((k, first, values))
         return pieces
 
-    def buffers(self) -> dict[Path, Array]:
-        """Integer and boolean leaves: the lower median of the accepted clients' values."""
+    def buffers(self, trust: str) -> dict[Path, Array]:
+        """Integer and boolean leaves: the lower median of the accepted clients' values. Where the
+        rule's `trust` is in the server, or f of them may be half, they are the server's own."""
+        rows = [self.pieces[key] for key in self.stack.ids or ()] if self.layout._buffers else []
+        outnumbered = 2 * (self.f - len(self.rejected)) >= len(rows)
+        if self.own and (trust == "server" or (trust == "majority" and outnumbered)):
+            rows = [self.own.get("reference") or self.own["base"]]
         medians = {}
         for slot in self.layout._buffers:
-            rows = [arrays.to_host(self.pieces[key][slot.path][:]) for key in self.stack.ids or ()]
-            medians[slot.path] = np.sort(rows, axis=0)[(len(rows) - 1) // 2].copy()
+            values = [arrays.to_host(row[slot.path][:]) for row in rows]
+            medians[slot.path] = np.sort(values, axis=0)[(len(rows) - 1) // 2].copy()
         return medians
 
     def _is_variance(self, slot: Slot) -> bool:
@@ -149,9 +167,11 @@ class Intake:
         return 2 * sum(bool((self.pieces[k][slot.path][:] >= 0).all()) for k in kept) > len(kept)
 
     def _read_matrix(self, updates: Any, base: Any, device: object) -> Source:
-        matrix = updates
+        matrix, kind = updates, "array"
         if isinstance(updates, Stack):
             matrix = as_matrix(updates)
+        elif arrays.is_jax(updates):
+            matrix, kind = np.asarray(updates), "jax"
         elif isinstance(updates, np.ndarray) and type(updates) is not np.ndarray:
             matrix = trees.take_apart(updates)[0][()].array if updates.dtype != object else updates
         if len(matrix.shape) != 2 or not arrays.is_numeric(arrays.dtype_of(matrix)):
@@ -162,11 +182,11 @@ class Intake:
         self.ids: Sequence[Hashable] = range(_count(matrix.shape[0]))
         home = arrays.device_of(matrix)
         self.matrix = matrix if home is None else arrays.detached(matrix)
-        self.layout = _row_layout(matrix.shape[1], arrays.dtype_of(matrix), home or "array")
+        self.layout = _row_layout(matrix.shape[1], arrays.dtype_of(matrix), home or kind)
         self.backend = _compute.select(device or home)
         return Dense(self.matrix, self.backend)
 
-    def _read_trees(self, updates: Any, base: Any, device: object) -> Source:
+    def _read_trees(self, updates: Any, base: Any, reference: Any, device: object) -> Source:
         if isinstance(updates, str | bytes) or not isinstance(updates, Iterable):
             raise PhalanxError(
                 "updates must be an n × d array, a sequence of updates, or a mapping from client "
@@ -183,7 +203,7 @@ class Intake:
                 parts[key] = trees.take_apart(given[key])
         if not parts:
             raise self._nothing_left()
-        self.layout = _expected(list(parts.values()), base)
+        self.layout = self._expected(list(parts.values()), base, reference)
         for key, (leaves, _) in parts.items():
             with self._blaming(key):
                 self.pieces[key] = self.layout._conform(leaves)
@@ -191,6 +211,19 @@ class Intake:
             raise self._nothing_left()
         self.backend = _compute.select(device or self.layout._device)
         return self._leaves(list(self.pieces.values()))
+
+    def _expected(self, clients: list[Parts], base: Any, reference: Any) -> Layout:
+        if base is not None:
+            return agreement.from_base(_own_parts(base, "base"), clients)
+        own = None if reference is None else _own_parts(reference, "reference")
+        f = max(self.f - len(self.rejected), 0)
+        if (layout := agreement.from_clients(clients, f, own)) is None:
+            raise TooFewUpdatesError(
+                f"No more than f = {self.f} of the updates share their names and shapes, so the "
+                "clients cannot say what the model is. Give it as base.",
+                self.rejected,
+            )
+        return layout
 
     def _leaves(self, rows: Sequence[Mapping[Path, Array]]) -> Source:
         paths = [slot.path for slot in self.layout._vector]
@@ -203,6 +236,10 @@ class Intake:
             yield
         except BadUpdateError as error:
             self.rejected[key] = str(error)
+        except PhalanxError:
+            raise
+        except Exception as error:  # A client's own container or array type can raise anything.
+            self.rejected[key] = f"the update cannot be read ({printable(repr(error), 120)})"
 
     def _nothing_left(self) -> TooFewUpdatesError:
         return TooFewUpdatesError(
@@ -211,6 +248,13 @@ class Intake:
             + (" The base sets the structure that is expected." if self.based else ""),
             self.rejected,
         )
+
+
+def _own_parts(tree: Any, what: str) -> Parts:
+    try:
+        return trees.take_apart(tree)
+    except BadUpdateError as error:
+        raise PhalanxError(f"The {what} is not usable: {error}.") from None
 
 
 def sound_rows(stack: Stack) -> tuple[Stack, list[Hashable]]:
@@ -248,53 +292,3 @@ def _fault(pieces: Mapping[Path, Array]) -> str:
             if not arrays.all_finite(values):
                 return f"{label(path)} holds {'NaN' if (values != values).any() else 'infinity'}"
     return "the update is so large that its squared norm overflows"
-
-
-def commonest(values: Iterable[T]) -> T:
-    """Ties go to the first, which belongs to the lowest id."""
-    return Counter(values).most_common(1)[0][0]
-
-
-def _expected(clients: list[Parts], base: Any) -> Layout:
-    """The layout of `base`, or else the one that most clients share."""
-
-    def outline(leaves: Mapping[Path, Leaf]) -> frozenset[Any]:
-        return frozenset((path, leaf.array.shape) for path, leaf in leaves.items())
-
-    outlines = [outline(leaves) for leaves, _ in clients]
-    if base is None:
-        common = commonest(outlines)
-        voters = [parts for parts, own in zip(clients, outlines, strict=True) if own == common]
-    else:
-        try:
-            voters = [trees.take_apart(base)]
-        except BadUpdateError as error:
-            raise PhalanxError(f"The base is not usable: {error}.") from None
-        common = outline(voters[0][0])
-    shapes = [_containers(node) for _, node in voters]
-    template, node = voters[shapes.index(commonest(shapes))]
-    slots = []
-    for path, leaf in template.items():
-        forms = ((arrays.dtype_of(each[path].array), each[path].kind) for each, _ in voters)
-        slots.append(Slot(path, tuple(leaf.array.shape), *commonest(forms)))
-    peers = [leaves for (leaves, _), own in zip(clients, outlines, strict=True) if own == common]
-    return Layout(slots, node, _agreed_ties([leaves for leaves, _ in voters], peers), template)
-
-
-def _containers(node: Node | None) -> Hashable:
-    """Container types and key order, which no single client may impose on the result."""
-    if node is None:
-        return None
-    return node.type, tuple((key, _containers(child)) for key, child in node.children.items())
-
-
-def _agreed_ties(voters: list[dict[Path, Leaf]], peers: list[dict[Path, Leaf]]) -> dict[Path, Path]:
-    """Leaves that most voters hold in shared memory, and most clients send equal values in."""
-    votes = Counter(tie for leaves in voters for tie in find_ties(leaves).items())
-    ties = {
-        alias: path
-        for (alias, path), count in votes.items()
-        if 2 * count > len(voters)
-        and 2 * sum(same_values(p[alias].array, p[path].array) for p in peers) > len(peers)
-    }
-    return {alias: path for alias, path in ties.items() if path not in ties}

@@ -61,7 +61,10 @@ class Layout:
     ) -> None:
         self._node, self._ties = node, ties
         self._slots = {slot.path: slot for slot in slots}
-        own = [slot for slot in slots if slot.path not in ties]
+        self._voted = False
+        """Whether the dtypes are the clients' choice, and so no reason to reject one of them."""
+        self._nones = [slot.path for slot in slots if slot.kind == "none"]
+        own = [slot for slot in slots if slot.path not in ties and slot.kind != "none"]
         if order == "name":
             own.sort(key=lambda slot: [trees.order(key) for key in slot.path])
         elif order != "given":
@@ -148,7 +151,7 @@ class Layout:
             for path, value in values.items()
         }
         leaves.update({alias: leaves[path] for alias, path in self._ties.items()})
-        return trees.put_together(self._node, leaves)
+        return trees.put_together(self._node, leaves | dict.fromkeys(self._nones))
 
     def _conform(self, leaves: Mapping[Path, Leaf]) -> dict[Path, Array]:
         """Every leaf flat, once it is known to fit this layout."""
@@ -157,6 +160,9 @@ class Layout:
         pieces = {}
         for path, slot in self._slots.items():
             array = leaves[path].array
+            if array.shape != slot.shape and "none" in (slot.kind, leaves[path].kind):
+                some = "not None, as it is for the others" if slot.kind == "none" else "None"
+                raise BadUpdateError(f"{label(path)} is {some}")
             if array.shape != slot.shape:
                 shape = tuple(array.shape)
                 raise BadUpdateError(f"{label(path)} has shape {shape}, not {slot.shape}")
@@ -183,6 +189,8 @@ class Layout:
         """A leaf of another dtype is welcome as long as its values fit the expected one."""
         if self._integral:
             return values
+        if self._voted and arrays.is_float(slot.dtype) and slot.dtype.itemsize < 4:
+            slot = slot._replace(dtype=FLOAT32)
         if isinstance(values, Deferred) and arrays.is_float(slot.dtype):
             return trees.Converted(values, slot.dtype)
         values = values[:]

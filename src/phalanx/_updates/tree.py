@@ -5,6 +5,7 @@ matches any other with the same keys, in any order, and a list matches a tuple.
 """
 
 import numbers
+import sys
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 
 from phalanx._core import arrays
 from phalanx._core.arrays import Array
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, printable
 
 MAX_DEPTH = 64
 MAX_NODES = 200_000
@@ -57,8 +58,8 @@ class Converted(Deferred):
 class Leaf(NamedTuple):
     array: Array
     kind: str
-    """What the leaf comes back as: "array", "scalar" (NumPy's), "number", "list", "tuple", or the
-    device of a tensor."""
+    """What the leaf comes back as: "array", "scalar" (NumPy's), "number", "list", "tuple", "jax",
+    "none", or the device of a tensor."""
 
 
 class Node(NamedTuple):
@@ -77,11 +78,10 @@ def order(key: object) -> tuple[int, Any]:
 
 
 def label(path: Path) -> str:
-    text = ".".join(map(str, path))
+    text = printable(".".join(map(str, path)), 200)
     if not path or all(isinstance(key, int) for key in path):
         return f"leaf {text}" if path else "the update"
-    text = text if len(text) <= 200 else text[:200] + "..."
-    return text if text.isprintable() else repr(text)
+    return text
 
 
 def take_apart(tree: object) -> tuple[dict[Path, Leaf], Node | None]:
@@ -117,6 +117,10 @@ def _as_leaf(value: Any, path: Path) -> Leaf | None:
         if value.is_meta or value.is_nested or str(value.layout) != "torch.strided":
             raise BadUpdateError(f"{label(path)} is not a dense tensor")
         leaf = Leaf(value, str(value.device))
+    elif arrays.is_jax(value):
+        leaf = Leaf(np.asarray(value), "jax")
+    elif value is None and path:  # As the gradient of a frozen layer is.
+        leaf = Leaf(np.empty(0, np.float32), "none")
     elif isinstance(value, Deferred):
         leaf = Leaf(value, "array")
     elif isinstance(value, int | float):
@@ -138,6 +142,10 @@ def _as_leaf(value: Any, path: Path) -> Leaf | None:
 
 
 def as_kind(array: Array, kind: str) -> Any:
+    if kind == "none":
+        return None
+    if kind == "jax":
+        return sys.modules["jax"].numpy.asarray(arrays.to_host(array))
     if kind in ("array", "scalar", "number", "list", "tuple"):
         host = arrays.to_host(array)
         if kind in ("array", "scalar"):

@@ -1,0 +1,153 @@
+"""What a round is: every decision that is not a matter of numbers.
+
+Each comes from the server's own model where there is one. Otherwise it needs more than half of the
+clients, and more than f; where nothing has that, it is a neutral choice that no client made.
+`docs/limits.md` lists them all.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from phalanx._core import arrays
+from phalanx._core.arrays import FLOAT32, DType
+from phalanx._updates.layout import Layout, Slot, find_ties, same_values
+from phalanx._updates.tree import MAX_NODES, Leaf, Node, Path, order
+
+T = TypeVar("T")
+Parts = tuple[dict[Path, Leaf], Node | None]
+
+
+@dataclass(frozen=True)
+class Electorate:
+    """So many clients, of whom f may lie."""
+
+    size: int
+    f: int = 0
+
+    def carries(self, votes: int) -> bool:
+        """All of them always do: if they all lie, there is nothing left to defend."""
+        return votes == self.size or (2 * votes > self.size and votes > self.f)
+
+    def choice(
+        self,
+        values: Iterable[T],
+        otherwise: Any = None,
+        ballot: Callable[[T], Hashable] | None = None,
+    ) -> Any:
+        """The value that carries the vote. Values with the same `ballot` count as one."""
+        cast = [(value if ballot is None else ballot(value), value) for value in values]
+        for winner, votes in Counter(key for key, _ in cast).most_common(1):
+            if self.carries(votes):
+                return next(value for key, value in cast if key == winner)
+        return otherwise
+
+
+def _outline(leaves: Mapping[Path, Leaf]) -> frozenset[Any]:
+    return frozenset((path, tuple(leaf.array.shape)) for path, leaf in leaves.items())
+
+
+def from_base(base: Parts, clients: Sequence[Parts]) -> Layout:
+    leaves, node = base
+    outline = _outline(leaves)
+    peers = [own for own, _ in clients if _outline(own) == outline]
+    slots = [Slot.of(*item) for item in leaves.items()]
+    return Layout(slots, node, _ties([leaves], peers), leaves)
+
+
+def from_clients(clients: Sequence[Parts], f: int, reference: Parts | None) -> Layout | None:
+    """`f` counts the liars among these clients. The server's `reference` update sets the names and
+    shapes, and settles what the clients do not. None if nothing sets them."""
+    outlines = [_outline(leaves) for leaves, _ in clients]
+    if reference is None or (common := _outline(reference[0])) not in outlines:
+        (common, votes), reference = Counter(outlines).most_common(1)[0], None
+        if votes <= f and votes < len(clients):
+            return None
+    peers = [parts for parts, own in zip(clients, outlines, strict=True) if own == common]
+    vote = Electorate(len(peers), max(f - (len(clients) - len(peers)), 0))
+    if reference is not None and 2 * vote.f >= vote.size:
+        return from_base(reference, peers)
+    node, template = _containers([own for _, own in peers], vote), peers[0][0]
+    slots = []
+    for path in _paths(node):
+        own = [leaves[path] for leaves, _ in peers]
+        dtype = _dtype([arrays.dtype_of(leaf.array) for leaf in own], vote)
+        kind = vote.choice((leaf.kind for leaf in own), "array")
+        slots.append(Slot(path, tuple(template[path].array.shape), dtype, kind))
+    layout = Layout(slots, node, _ties(*[[leaves for leaves, _ in peers]] * 2), template)
+    layout._voted = True
+    return layout
+
+
+def _dtype(dtypes: list[DType], vote: Electorate) -> DType:
+    """Without a majority, the median by width, which lies between two honest ones. It is widened
+    to a type that holds all of its width."""
+    winner: DType | None = vote.choice(dtypes)
+    if winner is not None:
+        return winner
+    median = sorted(dtypes, key=lambda each: (arrays.is_float(each), each.itemsize))[vote.size // 2]
+    if not arrays.is_float(median):
+        return np.dtype(np.int64)
+    return FLOAT32 if median.itemsize < 4 else median
+
+
+def _paths(node: Node | None, path: Path = ()) -> Iterator[Path]:
+    if node is None:
+        yield path
+        return
+    for key, child in node.children.items():
+        yield from _paths(child, (*path, key))
+
+
+def _containers(nodes: Sequence[Node | None], vote: Electorate) -> Node | None:
+    """Their types, the order of their keys, and torch's module versions. Clients of one outline
+    can still differ in these, and in containers that are empty."""
+    own = [node for node in nodes if node is not None]
+    if len(own) < len(nodes):
+        return None
+    held = Counter(key for node in own for key in node.children)
+    keys = vote.choice((tuple(node.children) for node in own), ballot=_spelling)
+    if keys is None:
+        spellings = {_spelling([key]): key for node in own for key in node.children}
+        spelt = Counter(_spelling([key]) for node in own for key in node.children)
+        likeliest = {spellings[k]: spellings[k] for k, _ in reversed(spelt.most_common())}
+        keys = sorted((key for key in likeliest.values() if vote.carries(held[key])), key=order)
+    listed = vote.carries(sum(not issubclass(node.type, Mapping) for node in own))
+    kind = vote.choice((node.type for node in own), list if listed else dict)
+    children = {
+        key: _containers([node.children[key] for node in own if key in node.children], vote)
+        for key in keys
+    }
+    return Node(kind, children, vote.choice((node.metadata for node in own), ballot=_versions))
+
+
+def _spelling(keys: Iterable[Any]) -> tuple[Any, ...]:
+    """1, 1.0 and True are one key to a dict."""
+    return tuple((type(key), key) for key in keys)
+
+
+def _versions(metadata: Any) -> Hashable:
+    """Torch keeps a small dict of plain values for each module. Anything else equals nothing."""
+    if metadata is None:
+        return None
+    if isinstance(metadata, dict) and all(isinstance(own, dict) for own in metadata.values()):
+        small = sum(map(len, metadata.values())) <= MAX_NODES
+        items = [(name, *item) for name, own in metadata.items() for item in own.items() if small]
+        if small and all(isinstance(part, str | int | float) for item in items for part in item):
+            return tuple(metadata), _spelling(part for item in items for part in item)
+    return object()
+
+
+def _ties(voters: list[dict[Path, Leaf]], peers: list[dict[Path, Leaf]]) -> dict[Path, Path]:
+    """Leaves that most voters hold in shared memory, and most clients send equal values in."""
+    votes = Counter(tie for leaves in voters for tie in find_ties(leaves).items())
+    ties = {
+        alias: path
+        for (alias, path), count in votes.items()
+        if Electorate(len(voters)).carries(count)
+        and 2 * sum(same_values(p[alias].array, p[path].array) for p in peers) > len(peers)
+    }
+    return {alias: path for alias, path in ties.items() if path not in ties}
