@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import statistics
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from phalanx._checkpoints import reading, writing
+from phalanx._checkpoints.paths import check_paths
 from phalanx._checkpoints.reading import Checkpoint
 from phalanx._compute import passes
 from phalanx._core import atomic
@@ -27,6 +29,8 @@ from phalanx.rules._chain import Chain, as_chain
 from phalanx.rules._defend import check_f
 
 log = logging.getLogger("phalanx")
+_RATIO, _GRACE = 10, 1 << 25
+"""A training checkpoint in float32, with Adam and an average, is 8 times its bfloat16 weights."""
 
 
 class _Meter:
@@ -86,19 +90,21 @@ def aggregate_files(
         if values is not None and len(values) != len(names):
             raise PhalanxError(f"There are {len(names)} files, but {len(values)} {what}.")
     own = [Path(path) for path in (base, reference) if path is not None]
-    _check_paths([*map(Path, names)], own, Path(out), None if state is None else Path(state))
+    inputs = [*map(Path, names)]
+    unread = check_paths(inputs, own, Path(out), None if state is None else Path(state))
     paths = dict(zip(names if ids is None else ids, names, strict=True))
     if len(paths) < len(names):
         raise PhalanxError("Two files have the same id.")
     defence._check(len(names), f)
-    if whole := [path for path in (*map(Path, names), *own) if not reading.streams(path)]:
-        size = sum(p.stat().st_size for path in whole for p in (path, *path.glob("*.bin")))
-        log.info(f"Only safetensors stream: the others take about {_amount(size)} of memory.")
+    unread = _oversized(inputs, own) | unread
     earlier = load_state(state) if state is not None and os.path.exists(state) else None
-    opened = {client: reading.read(Path(name), meter, key) for client, name in paths.items()}
+    opened = {
+        client: BadUpdateError(unread[path]) if path in unread else reading.read(path, meter, key)
+        for client, path in zip(paths, inputs, strict=True)
+    }
     model, trusted = (_own(path, meter, key) for path in (base, reference))
     trees = {k: each.tree if isinstance(each, Checkpoint) else each for k, each in opened.items()}
-    intake = Intake(trees, model and model.tree, device)
+    intake = Intake(trees, model and model.tree, device, f, trusted and trusted.tree)
     writing.check_format(Path(out), intake)
     n, d = intake.stack.shape
     _announce_memory(defence, n, d, Path(out))
@@ -128,7 +134,7 @@ def aggregate_files(
 
         with progress_bar("Writing", d, progress) as advance:
             squares[:] = passes.fold(row, (source.n,), add)
-        for path, values in intake.buffers().items():
+        for path, values in intake.buffers(defence._trust).items():
             put(path, 0, values)
 
     accepted = [opened[key] for key in intake.stack.ids or ()]
@@ -136,7 +142,7 @@ def aggregate_files(
     with contextlib.ExitStack() as both:  # The state moves on only if the output is written.
         if state is not None:
             save_state(outcome.state, both.enter_context(atomic.replacing(Path(state))))
-        writing.write(Path(out), intake, [model] if model and model.folder else sound, fill)
+        writing.write(Path(out), intake, [each for each in (model, trusted) if each], sound, fill)
     found = report(outcome, intake, out)
     return replace(
         found,
@@ -154,35 +160,20 @@ def _own(path: PathLike | None, meter: _Meter, key: str | None) -> Checkpoint | 
     return found
 
 
-def _check_paths(updates: list[Path], own: list[Path], out: Path, state: Path | None) -> None:
-    def place(path: Path) -> tuple[int, int] | Path:
-        return (path.stat().st_dev, path.stat().st_ino) if path.exists() else path.resolve()
-
-    inputs: dict[object, Path] = {}
-    for path in (*updates, *own):
-        if not os.path.exists(path):
-            raise PhalanxError(f"There is no file or folder {str(path)!r}.")
-        if place(path) in inputs and path not in own:
-            raise PhalanxError(f"{path} is given twice, by one path or by two.")
-        inputs[place(path)] = path
-    for path in list(inputs.values()):
-        folder = path.parent if path.name.endswith(reading.INDEX) else path
-        inputs |= {place(part): part for part in (folder, *folder.glob("*"))}
-    for target in filter(None, (out, state)):
-        if hit := inputs.get(place(target)) or inputs.get(place(target.absolute().parent)):
-            raise PhalanxError(
-                f"Writing {target} would change the input {hit}: choose another path."
-            )
-    if state is not None and place(state) == place(out):
-        raise PhalanxError(f"{out} cannot be both the output and the state.")
-    if out.suffix.lower() not in writing.FILES:
-        if not any(path.is_dir() or path.name.endswith(reading.INDEX) for path in (*updates, *own)):
-            raise PhalanxError(
-                f"{out} must end in one of {', '.join(writing.FILES)}. The output can be a folder "
-                "only if an input is one."
-            )
-        if out.is_file() or any(out.glob("*")):
-            raise PhalanxError(f"{out} exists already: name a new or empty folder.")
+def _oversized(inputs: Sequence[Path], own: Sequence[Path]) -> dict[Path, str]:
+    """The inputs that would take far more memory than the model can need. A minority cannot move
+    the limit, and nobody can bring it under the server's own model."""
+    sizes = {path: reading.sizes(path) for path in (*inputs, *own)}
+    readable = [sizes[path][0] for path in inputs if sizes[path][0]]
+    usual = max([statistics.median_low(readable or [0]), *(sizes[path][0] for path in own)])
+    limit = _RATIO * usual + _GRACE
+    if whole := sum(size for _, size in sizes.values() if size <= limit):
+        log.info(f"Only safetensors stream: the others take about {_amount(whole)} of memory.")
+    return {
+        path: f"it unpacks to {_amount(sizes[path][1])}, past the limit of {_amount(limit)}"
+        for path in inputs
+        if sizes[path][1] > limit
+    }
 
 
 def _amount(size: float) -> str:

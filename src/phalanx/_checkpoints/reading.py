@@ -1,19 +1,22 @@
 """Opening a checkpoint of any supported kind. No code in one is ever run."""
 
+import contextlib
+import io
 import json
+import os
 import re
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from phalanx._checkpoints.streams import Meter, open_safetensors
+from phalanx._checkpoints import pickles
+from phalanx._checkpoints.streams import MAX_HEADER, Meter, open_safetensors
 from phalanx._core import npy
-from phalanx._data import files
-from phalanx._updates.tree import BadUpdateError, label, take_apart
-from phalanx.errors import PhalanxError
+from phalanx._updates.tree import MAX_NODES, BadUpdateError, label, take_apart
+from phalanx.errors import PhalanxError, printable
 
 INDEX = ".index.json"
 TORCH = (".pt", ".pth", ".bin", ".ckpt")
@@ -29,28 +32,52 @@ class Checkpoint:
     folder: Path | None = None
 
 
-def streams(path: Path) -> bool:
-    """Whether it is read in pieces, not loaded whole."""
-    if path.is_dir():
-        return any(path.glob("*.safetensors"))
-    return ".safetensors" in path.name.lower()
+def sizes(path: Path) -> tuple[int, int]:
+    """The bytes of its weights once unpacked, and how many of them are loaded whole, as their
+    headers promise. Both are 0 for what cannot be read."""
+    total = whole = 0
+    with contextlib.suppress(Exception):
+        for file in _files(path)[0]:
+            size = file.stat().st_size
+            if file.suffix.lower() != ".safetensors":
+                if zipfile.is_zipfile(file):
+                    with zipfile.ZipFile(file) as archive:
+                        size = max(size, sum(member.file_size for member in archive.infolist()))
+                whole += size
+            total += size
+    return total, whole
 
 
 def read(path: Path, meter: Meter, key: str | None) -> Checkpoint | BadUpdateError:
     """A fault is returned, since it is the reason to reject this file."""
     try:
-        if path.is_dir() or path.name.endswith(INDEX):
-            return _folder(path if path.is_file() else _weights_in(path), meter)
-        found = _file(path, meter)
+        if os.path.isdir(path) or path.name.endswith(INDEX):
+            return _folder(*_files(path), meter)
+        found = _file(_files(path)[0][0], meter)
         return Checkpoint(_weights(found.tree, key)) if path.suffix.lower() in TORCH else found
-    except BadUpdateError as error:
-        return error
     except PhalanxError as error:
-        return BadUpdateError(str(error).rstrip("."))
+        return BadUpdateError(printable(str(error).rstrip(".")))
     except Exception as error:  # A hostile file can make its library raise anything.
-        return BadUpdateError(
-            f"it is cut short or damaged ({str(error).split('. ')[0] or type(error).__name__:.120})"
-        )
+        reason = printable(str(error).split(". ")[0] or type(error).__name__, 120)
+        return BadUpdateError(f"it is cut short or damaged ({reason})")
+
+
+def _files(path: Path) -> tuple[list[Path], Any]:
+    """The files that hold the weights, and the names that an index promises. Each is a regular
+    file, or a link to one: reading a pipe or a device might never end."""
+    path = _weights_in(path) if os.path.isdir(path) else path
+    if not os.path.isfile(path):
+        raise BadUpdateError(f"{path.name} is not a regular file, or is a link to nothing")
+    if not path.name.endswith(INDEX):
+        return [path], ()
+    if path.stat().st_size > MAX_HEADER:
+        raise BadUpdateError(f"its index is larger than the limit of {MAX_HEADER >> 20} MB")
+    promised = json.loads(path.read_bytes())["weight_map"]
+    names = sorted(set(promised.values()))
+    for name in names:
+        if not re.fullmatch(r"\w[\w .+-]*", name) or not os.path.isfile(path.parent / name):
+            raise BadUpdateError(f"its index names {name!r:.80}, which is not a file in its folder")
+    return [path.parent / name for name in names], promised.keys()
 
 
 def _weights(tree: Any, key: str | None) -> Any:
@@ -81,22 +108,18 @@ def _weights_in(folder: Path) -> Path:
     raise BadUpdateError("the folder holds no safetensors or torch weights")
 
 
-def _folder(path: Path, meter: Meter) -> Checkpoint:
-    promised, names = None, [path.name]
-    if path.name.endswith(INDEX):
-        promised = json.loads(files.read_bytes(path))["weight_map"]
-        names = sorted(set(promised.values()))
-    whole = Checkpoint({}, folder=path.parent)
-    for name in names:
-        if not re.fullmatch(r"\w[\w .+-]*", name) or not (path.parent / name).is_file():
-            raise BadUpdateError(f"its index names {name!r:.80}, which is not a file in its folder")
-        shard = _file(path.parent / name, meter)
+def _folder(paths: list[Path], promised: Any, meter: Meter) -> Checkpoint:
+    whole = Checkpoint({}, folder=paths[0].parent)
+    for path in paths:
+        shard, name = _file(path, meter), path.name
+        if len(whole.tree) + len(shard.tree) > MAX_NODES:
+            raise BadUpdateError(f"it has more tensors than the limit of {MAX_NODES:,}")
         if twice := whole.tree.keys() & shard.tree.keys():
             raise BadUpdateError(f"{label((min(twice),))} is in two shards")
         whole.tree |= shard.tree
         whole.metadata = whole.metadata or shard.metadata
         whole.shards |= dict.fromkeys(shard.tree if name.endswith(".safetensors") else (), name)
-    if absent := (promised or {}).keys() - whole.tree.keys():
+    if absent := set(promised) - whole.tree.keys():
         raise BadUpdateError(f"its index names {label((min(absent),))}, which no shard holds")
     return whole
 
@@ -107,13 +130,24 @@ def _file(path: Path, meter: Meter) -> Checkpoint:
         return Checkpoint(*open_safetensors(path, meter))
     if suffix not in (".npz", *TORCH):
         raise BadUpdateError(f"its name ends in none of .safetensors, .npz, {', '.join(TORCH)}")
-    if suffix == ".npz" or zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-            files.check_size(path, size, max(files.allowance(path), 2 * path.stat().st_size))
-            if suffix == ".npz":
-                return Checkpoint(dict(_array(archive, member) for member in archive.infolist()))
-    return Checkpoint(_torch(path))
+    with path.open("rb") as file:
+        zipped = file.read(4) == b"PK\3\4"  # As torch tells its two formats apart.
+    if suffix == ".npz":
+        with _archive(path) as archive:
+            return Checkpoint(dict(_array(archive, member) for member in archive.infolist()))
+    return Checkpoint(_torch(path, zipped))
+
+
+@contextlib.contextmanager
+def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    """Only these two methods unpack no further than a member's stated size."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        if len(members) > MAX_NODES:
+            raise BadUpdateError(f"it has more parts than the limit of {MAX_NODES:,}")
+        if {m.compress_type for m in members} - {zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED}:
+            raise BadUpdateError("it is packed by another method than deflate, so it is not opened")
+        yield archive
 
 
 def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[str, Any]:
@@ -125,11 +159,24 @@ def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> tuple[str, Any]
         raise BadUpdateError(f"{label((name,))} {error}") from None
 
 
-def _torch(path: Path) -> Any:
+def _torch(path: Path, zipped: bool) -> Any:
     import pickle
 
     import torch
 
+    if zipped:
+        with _archive(path) as archive:
+            # Torch finds its pickle whatever the case, and would take any one of several.
+            for member in (m for m in archive.infolist() if m.filename.lower().endswith(".pkl")):
+                if member.file_size > MAX_HEADER:
+                    raise BadUpdateError(f"its pickle passes the limit of {MAX_HEADER >> 20} MB")
+                with archive.open(member) as stream:
+                    pickles.check(io.BytesIO(stream.read(member.file_size)))
+    else:
+        with path.open("rb") as file:
+            head = io.BytesIO(file.read(MAX_HEADER))
+        for _ in range(5):  # A mark, a version, the system, the weights, and their storages.
+            pickles.check(head)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -29,6 +29,8 @@ _DTYPES: dict[str, DType] = {
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
+MAX_HEADER = 1 << 25
+"""The most bytes of a header, an index or a pickle. 100,000 tensors take about a third of it."""
 Meter = Callable[[int], None]
 
 
@@ -57,6 +59,10 @@ class Stored(Deferred):
 
 def open_safetensors(path: Path, meter: Meter) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors and the metadata."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if MAX_HEADER < length < path.stat().st_size:
+            raise BadUpdateError(f"its header is larger than the limit of {MAX_HEADER >> 20} MB")
     try:
         with safetensors.safe_open(path, "np"):
             pass
@@ -65,7 +71,7 @@ def open_safetensors(path: Path, meter: Meter) -> tuple[dict[str, Stored], dict[
             f"{path.name} is cut short, or its header is false ({error})"
         ) from None
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
+        file.seek(8)
         header = json.loads(file.read(length))
     metadata, tensors = header.pop("__metadata__", None) or {}, {}
     for name, entry in header.items():

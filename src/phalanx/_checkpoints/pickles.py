@@ -1,0 +1,107 @@
+"""What a torch file's pickle would cost, read off its opcodes before torch loads it.
+
+`weights_only` runs no code, but a few bytes can still name one list a million times, nest tuples
+until the stack overflows, or have a set made of a tensor that claims to be endless.
+"""
+
+import pickletools
+from dataclasses import dataclass, field
+from typing import IO
+
+from phalanx._updates.tree import MAX_DEPTH, BadUpdateError
+
+MAX_OBJECTS = 2_000_000
+"""With shared ones counted each time that they occur. A tensor takes about 20."""
+_CONTAINERS = {"OrderedDict", "Counter", "set", "Size", "device", "complex", "encode"}
+_TENSORS = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_from_type_v2"}
+_TENSORS |= {"_rebuild_parameter", "_rebuild_parameter_with_state"}
+_TYPES = ("Tensor", "Parameter", "Storage", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
+_FILLS = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "BUILD")
+
+
+@dataclass(eq=False, slots=True)
+class _Object:
+    made_by: str
+    """The opcode."""
+    argument: object = None
+    parts: list["_Object"] = field(default_factory=list)
+    size: int = 0
+    depth: int = 0
+    holds_tensor: bool = False
+
+    @property
+    def name(self) -> str:
+        return str(self.argument).rpartition(" ")[2] if self.made_by == "GLOBAL" else ""
+
+
+def check(stream: IO[bytes]) -> None:
+    """Reads one pickle. A damaged one raises whatever it makes go wrong."""
+    made = _objects(stream)
+    for each in made:
+        _measure(each, 0)
+    for each in made:
+        if each.made_by in ("REDUCE", "NEWOBJ"):
+            _check_call(*each.parts[:2])
+
+
+def _objects(stream: IO[bytes]) -> list[_Object]:
+    made: list[_Object] = []
+    stacks: list[list[_Object]] = [[]]
+    memo: dict[object, _Object] = {}
+    for count, (op, argument, _) in enumerate(pickletools.genops(stream)):
+        if count > 2 * MAX_OBJECTS:
+            raise _too_many()
+        taken = stacks.pop() if pickletools.markobject in op.stack_before else []
+        stack = stacks[-1]
+        if op.name == "MARK":
+            stacks.append([])
+        elif op.name in ("BINPUT", "LONG_BINPUT"):
+            memo[argument] = stack[-1]
+        elif op.name in ("BINGET", "LONG_BINGET"):
+            stack.append(memo[argument])
+        elif op.name in _FILLS:
+            if op.name[-1] != "S":
+                taken = [stack.pop() for _ in op.stack_before[1:]]
+            if op.name == "BUILD" and taken[0].made_by != "EMPTY_DICT":
+                raise BadUpdateError("its pickle holds more than tensors, so it is not loaded")
+            stack[-1].parts += taken
+        elif op.stack_after:
+            if pickletools.markobject not in op.stack_before:
+                taken = [stack.pop() for _ in op.stack_before][::-1]
+            made.append(_Object(op.name, argument, taken))
+            stack.append(made[-1])
+    return made
+
+
+def _measure(own: _Object, level: int) -> None:
+    if not own.size and level <= 2 * MAX_DEPTH:
+        for part in own.parts:
+            _measure(part, level + 1)
+        own.size = 1 + sum(part.size for part in own.parts)
+        own.depth = 1 + max((part.depth for part in own.parts), default=0)
+        own.holds_tensor = own.made_by == "BINPERSID" or any(p.holds_tensor for p in own.parts)
+    if level + own.depth > 2 * MAX_DEPTH:
+        raise BadUpdateError(f"its pickle is nested deeper than the limit of {MAX_DEPTH}")
+    if own.size > MAX_OBJECTS:
+        raise _too_many()
+
+
+def _too_many() -> BadUpdateError:
+    return BadUpdateError(f"its pickle makes more objects than the limit of {MAX_OBJECTS:,}")
+
+
+def _check_call(function: _Object, arguments: _Object) -> None:
+    """Tensors are rebuilt from what the file holds, and containers from plain values."""
+    given = arguments.parts
+    if function.name in _TENSORS:
+        passed = [part.name for part in given if part.made_by == "GLOBAL"]
+        sound = function.name != "_rebuild_from_type_v2" or (
+            given[0].name in _TYPES[3:] and all(name.endswith(_TYPES) for name in passed)
+        )
+    else:
+        sound = function.name in _CONTAINERS and not arguments.holds_tensor
+        if function.name == "encode":  # How bytes are written. Other codecs can double them.
+            sound = [part.argument for part in given[1:]] == ["latin1"]
+    if not sound or "TUPLE" not in arguments.made_by:
+        called = str(function.argument).replace(" ", ".") if function.name else "a call"
+        raise BadUpdateError(f"its pickle holds code ({called:.80}), so it is not loaded")
