@@ -120,17 +120,25 @@ def audit(
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="What --out named.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR|FILE", help="What --out, or a strategy's log=, named.")
+    ],
     everything: Annotated[
         bool, typer.Option("--all", help="Every run in the folder, not just the last study's.")
     ] = False,
     json: Json = False,
 ) -> None:
-    """Write a finished or partial comparison's report again."""
-    from phalanx._studies.report import rewrite
+    """Write a finished or partial comparison's report again, or draw a Flower strategy's log."""
+    if folder.is_file():
+        from phalanx._studies.report import rounds
 
-    result, path = rewrite(folder, everything)
-    print_json(result.to_dict()) if json else printing.comparison(result)
+        found, path = rounds.write(folder)
+        print_json(found) if json else printing.sites(found)
+    else:
+        from phalanx._studies.report import rewrite
+
+        result, path = rewrite(folder, everything)
+        print_json(result.to_dict()) if json else printing.comparison(result)
     print(f"Report: {path}", file=sys.stderr)
 
 
@@ -188,5 +196,5 @@ def register(app: typer.Typer) -> None:
             "audit --plugin my_rules.py --rule mine --budget 8 --out audit",
         )
     )(audit)
-    app.command(epilog=examples("report results"))(report)
+    app.command(epilog=examples("report results", "report rounds.jsonl"))(report)
     app.command("list", epilog=examples("list", "list attacks --json"))(list_components)

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from phalanx._core.config import Config
 from phalanx._studies.tables import aligned, attack_label, entry, tables
+from phalanx.errors import printable
 
 if TYPE_CHECKING:
     from phalanx._studies.results import Audit, Comparison, Run
@@ -114,13 +115,20 @@ def merge(found: dict[str, Any]) -> None:
     rows = [["file", "influence", "distance", "rejected because"]]
     for name, share in found["influence"].items():
         distance = f"{found['distance'][name]:.6g}" if name in found["distance"] else "-"
-        rows.append([name, f"{share:.4f}", distance, found["rejected"].get(name, "")])
+        rows.append([printable(name), f"{share:.4f}", distance, found["rejected"].get(name, "")])
     print("\n".join(aligned(rows if found["rejected"] else [row[:3] for row in rows])))
     if found["budget_exceeded"]:
         print("More than f files were rejected, so the rule's promise does not hold.")
     if found["weights_ignored"]:
         print("The weights were ignored: they reach only a final mean.")
     print(f"Wrote {found['out']}")
+
+
+def sites(found: dict[str, Any]) -> None:
+    names = ("site", "influence", "rounds", "rejected", "failed", "last_reason")
+    rows = [[printable(_figure(site.get(name))) for name in names] for site in found["sites"]]
+    print("\n".join(aligned([[name.replace("_", " ") for name in names], *rows])))
+    print(f"{len(found['skipped'])} of {found['rounds']} rounds were skipped.")
 
 
 def statistics(facts: dict[str, Any], found: dict[str, Any], written: list[Any]) -> None:
