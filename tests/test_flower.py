@@ -1,6 +1,10 @@
 """Both strategies in Flower's own server loops, with clients in this process."""
 
+import functools
 import io
+import json
+import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +14,10 @@ import phalanx
 
 pytest.importorskip("flwr")
 
+import flwr.server.strategy
+import flwr.serverapp.strategy
 from flwr import common
-from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 from flwr.server import Server, SimpleClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.serverapp.strategy import FedAvg
@@ -22,6 +28,7 @@ from phalanx.flower import LegacyRobustStrategy, RobustStrategy
 X, Y = load_digits(return_X_y=True)
 X = X / 16
 START = [np.zeros((64, 10), np.float32), np.zeros(10, np.float32), np.array(0)]
+FIRST = common.ndarrays_to_parameters(START)
 FAULTS = {1: "nan", 3: "shape", 5: "stray", 7: "liar"}
 
 
@@ -87,6 +94,13 @@ def _identity(monkeypatch):
         monkeypatch.setattr(TaskIdentity, name, 1)
 
 
+def manager(faults):
+    clients = SimpleClientManager()
+    for node in range(12):
+        clients.register(Proxy(node, faults.get(node)))
+    return clients
+
+
 def start(strategy, grid, rounds=8):
     return strategy.start(grid, ArrayRecord(START), num_rounds=rounds)
 
@@ -113,14 +127,11 @@ def test_the_strategy_trains_among_bad_clients(rule):
 
 def test_the_legacy_strategy_trains_among_bad_clients():
     def train(faults, strategy):
-        manager = SimpleClientManager()
-        for node in range(12):
-            manager.register(Proxy(node, faults.get(node)))
-        server = Server(client_manager=manager, strategy=strategy)
+        server = Server(client_manager=manager(faults), strategy=strategy)
         history, _ = server.fit(8, timeout=None)
         return accuracy(common.parameters_to_ndarrays(server.parameters)), history
 
-    first = {"initial_parameters": common.ndarrays_to_parameters(START)}
+    first = {"initial_parameters": FIRST}
     clean, _ = train({}, LegacyRobustStrategy("mean", **first))
     found, history = train(FAULTS, LegacyRobustStrategy("multi_krum", f=3, **first))
     assert found >= clean - 0.03 > 0.8
@@ -185,15 +196,131 @@ def test_mistakes_show_before_the_first_round():
         ("krum", None, "needs f"),
         ("krum", 1.5, "fraction"),
         ("fltrust", 1, "reference="),
+        ("median", 0.6, "cannot withstand"),
     ]:
         with pytest.raises(phalanx.PhalanxError, match=message):
             RobustStrategy(rule, f=f)
 
 
-def test_a_failing_client_does_not_stop_a_rule_at_its_limit():
-    reports, grid = [], Grid({}, lambda node, content: content if node > 1 else Error(1, "down"))
-    for f in (2, 5):
-        start(RobustStrategy("trimmed_mean", f=f, on_round=reports.append), grid, 1)
-    assert [(report.f, report.skipped) for report in reports] == [(2, None), (4, None)]
-    with pytest.raises(phalanx.PhalanxError, match="cannot withstand"):
-        RobustStrategy("median", f=0.6)
+def outage(strategy, down):
+    return start(strategy, Grid({}, lambda node, own: Error(1, "down") if node < down else own), 1)
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "survives"),
+    [
+        ("trimmed_mean", {"f": 2}, 7),
+        ("trimmed_mean", {"f": 0.25}, 5),
+        ("median", {}, 5),
+        ("median", {"quorum": 3}, 9),
+        ("krum", {"f": 1, "quorum": 0.75}, 3),
+        ("mean", {}, 11),
+    ],
+)
+def test_absence_skips_the_round_and_never_lowers_f(rule, options, survives):
+    reports = []
+    strategy = RobustStrategy(rule, on_round=reports.append, **options)
+    assert outage(strategy, survives).arrays["0"].numpy().any()
+    with pytest.warns(phalanx.PhalanxWarning, match=f"{11 - survives} of 12 clients replied"):
+        result = outage(strategy, survives + 1)
+    assert not result.arrays["0"].numpy().any() and reports[0].f == reports[1].f
+    assert reports[0].failed == dict.fromkeys(range(survives), "error 1: down")
+    assert result.train_metrics_clientapp[1]["phalanx/failed"] == survives + 1
+
+
+def test_nodes_that_leave_do_not_lower_a_share_even_after_a_restart():
+    reports, few = [], Grid({})
+    few.get_node_ids = lambda: list(range(5))
+    start(first := RobustStrategy("trimmed_mean", f=0.25), Grid({}), 1)
+    second = RobustStrategy("trimmed_mean", f=0.25, state=first.state, on_round=reports.append)
+    with pytest.warns(phalanx.PhalanxWarning, match="5 of 12"):
+        start(second, few, 1)
+    assert reports[0].f == 3
+
+
+def test_secure_aggregation_is_refused_before_any_client_trains():
+    from flwr.app import Context
+    from flwr.server import LegacyContext, ServerConfig
+    from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow, SecAggWorkflow
+
+    grid = SimpleNamespace(run=SimpleNamespace(run_id=1), get_node_ids=lambda: [1, 2, 3])
+    for workflow in (SecAggPlusWorkflow(3, 2), SecAggWorkflow(2)):
+        strategy = LegacyRobustStrategy("median", initial_parameters=FIRST)
+        context = LegacyContext(Context(1, 0, {}, RecordDict(), {}), ServerConfig(1), strategy)
+        with pytest.raises(phalanx.PhalanxError, match="only the clients' mean"):
+            DefaultWorkflow(fit_workflow=workflow)(grid, context)
+
+
+@pytest.mark.parametrize("side", ["ServerSide", "ClientSide"])
+@pytest.mark.parametrize("clipping", ["Fixed", "Adaptive"])
+def test_each_privacy_wrapper_is_warned_of_unless_it_holds_the_mean(side, clipping):
+    name = f"DifferentialPrivacy{side}{clipping}Clipping"
+    sizes = (0.1, 1.0, 12) if clipping == "Fixed" else (0.1, 12)
+
+    def configure(rule):
+        newer = getattr(flwr.serverapp.strategy, name)(RobustStrategy(rule), *sizes)
+        newer.configure_train(1, ArrayRecord(START), ConfigRecord(), Grid({}))
+        older = getattr(flwr.server.strategy, name)(LegacyRobustStrategy(rule), *sizes)
+        older.configure_fit(1, FIRST, manager({}))
+
+    with warnings.catch_warnings(action="error", category=phalanx.PhalanxWarning):
+        configure("mean")
+    with pytest.warns(phalanx.PhalanxWarning, match="privacy that it states") as caught:
+        configure("median")
+    assert len(caught) == 2
+
+
+def test_a_first_model_from_one_client_is_warned_of():
+    with pytest.warns(phalanx.PhalanxWarning, match="Pass initial_parameters"):
+        assert LegacyRobustStrategy("median").initialize_parameters(manager({})) is None
+
+
+def test_what_only_describes_the_training_cannot_end_it(tmp_path):
+    def broken(*_):
+        raise OSError("the disk is full")
+
+    strategy = RobustStrategy(
+        "median", on_round=broken, train_metrics_aggr_fn=broken, log=tmp_path / "a"
+    )
+    (tmp_path / "a").unlink()
+    (tmp_path / "a").mkdir()
+    with pytest.warns(phalanx.PhalanxWarning, match="training goes on") as caught:
+        assert start(strategy, Grid({}), 2).arrays["2"].numpy() == 20
+    assert len(caught) == 6
+
+
+def test_a_metrics_function_sees_what_it_sees_under_fedavg():
+    def renamed(node, content):
+        own = {"weights": content["arrays"], "train": content["metrics"]}
+        return RecordDict(own | {"about": ConfigRecord({"site": f"s{node}"})})
+
+    seen = []
+
+    def function(records, key):
+        seen.append(
+            sorted((r["about"]["site"], r["train"][key], len(r["weights"])) for r in records)
+        )
+        return MetricRecord()
+
+    for kind in (FedAvg, functools.partial(RobustStrategy, "median")):
+        start(kind(train_metrics_aggr_fn=function), Grid({}, renamed), 1)
+    assert seen[0] == seen[1] and len(seen[0]) == 12
+
+
+def test_the_log_holds_each_report_and_the_command_draws_it(cli, tmp_path):
+    reports, log = [], tmp_path / "logs/rounds.jsonl"
+    grid = Grid(FAULTS, lambda node, own: Error(1, "<script>$x^$") if node == 0 else own)
+    start(RobustStrategy("multi_krum", f=3, log=log, on_round=reports.append), grid, 2)
+    log.write_text(log.read_text() + '{"format": "phalanx-ro')  # As a killed server leaves it.
+    start(RobustStrategy("multi_krum", f=3, log=log), grid, 1)
+    line = json.loads(log.read_text().splitlines()[1])
+    assert line.items() >= json.loads(json.dumps(reports[1].to_dict())).items()
+    done = cli("report", log, "--json")
+    sites = {entry["site"]: entry for entry in done.json["sites"]}
+    assert done.json["rounds"] == 3 and "line 3" in done.err
+    assert (sites["0"]["failed"], sites["1"]["rejected"], sites["7"]["influence"]) == (3, 3, 0)
+    page = log.with_suffix(".html").read_text()
+    assert "&lt;script&gt;" in page and "<script>" not in page and "image/svg" in page
+    assert "holds NaN" in cli("report", log).out
+    log.write_text(log.read_text().replace('"version": 1', '"version": 2'))
+    assert "Upgrade" in cli("report", log).err

@@ -199,6 +199,27 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_table(tmp_path):
     assert [r.history for r in spread.runs] == [r.history for r in phalanx.compare(**setting).runs]
 
 
+def test_a_run_that_kills_its_worker_fails_alone_and_the_workers_know_their_devices():
+    pytest.importorskip("distributed")
+    import dask
+
+    from phalanx._studies.cluster import connected
+
+    class Crash(phalanx.rules.Rule):
+        def reduce(self, stack, f):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        connected(1, None) as client,
+    ):
+        found = phalanx.compare(**QUICK | {"rule": [Crash(), "mean"], "seed": 0}, scheduler=client)
+        assert {failure["config"]["rule"] for failure in found.failed} == {"crash"}
+        assert len(found.runs) == len(found.failed)
+        with pytest.raises(phalanx.PhalanxError, match="No worker of the cluster"):
+            phalanx.compare(**QUICK, device="cuda:99", scheduler=client)
+
+
 def test_the_first_format_still_opens(tmp_path):
     folder = shutil.copytree(Path(__file__).parent / "formats/store-v1", tmp_path / "store")
     table = phalanx.load_results(folder)

@@ -1,11 +1,9 @@
 """One round after another: whatever clients send, there is a model at the end."""
 
-import logging
 import math
 import numbers
 import secrets
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from phalanx._core import npy, seeds
@@ -13,37 +11,9 @@ from phalanx._core.arrays import Array
 from phalanx._protocols.aggregate import aggregate
 from phalanx._updates.intake import NotFiniteError
 from phalanx._updates.tree import BadUpdateError, label
-from phalanx.errors import PhalanxError, TooFewUpdatesError, warn
+from phalanx.errors import PhalanxError, TooFewUpdatesError
 from phalanx.rules._chain import as_chain
 from phalanx.rules._defend import check_f
-
-log = logging.getLogger("flwr.phalanx")
-
-
-@dataclass(frozen=True, kw_only=True)
-class RoundReport:
-    """What happened to each reply of a round. Clients go by their node id."""
-
-    round: int
-    f: int | None
-    rejected: dict[Any, str]
-    influence: dict[Any, float]
-    """Each client's share of the new model; all 0 if the round was skipped."""
-    dropped_metrics: dict[Any, str]
-    """Why some or all of a client's metrics were left out. Its update was still used."""
-    measurements: dict[str, Any]
-    budget_exceeded: bool
-    skipped: str | None
-    """Why the model stayed as it was, if it did."""
-
-    def _counts(self) -> dict[str, int]:
-        return {
-            "phalanx/accepted": len(self.influence) - len(self.rejected),
-            "phalanx/rejected": len(self.rejected),
-            "phalanx/dropped_metrics": len(self.dropped_metrics),
-            "phalanx/budget_exceeded": int(self.budget_exceeded),
-            "phalanx/skipped": int(self.skipped is not None),
-        }
 
 
 def decoded(contents: Iterable[tuple[Any, bytes]]) -> dict[Any, Array] | BadUpdateError:
@@ -52,66 +22,93 @@ def decoded(contents: Iterable[tuple[Any, bytes]]) -> dict[Any, Array] | BadUpda
     for name, content in contents:
         try:
             found[name] = npy.from_bytes(content)
-        except (ValueError, TypeError) as error:
+        except ValueError as error:
             return BadUpdateError(f"{label((name,))} {error}")
     return found
 
 
+def _is_share(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
+
+
 class Guard:
+    """Shares count in the most clients that were ever asked in one round, so that neither silence
+    nor leaving lowers f or the quorum."""
+
     def __init__(
         self,
         rule: Any,
         f: float | None,
+        quorum: float | None,
         seed: int | None,
         has_reference: bool,
-        on_round: Callable[[RoundReport], object] | None,
         supplies: Mapping[str, Any],
     ) -> None:
-        self.defence, self.on_round, self.supplies = as_chain(rule), on_round, supplies
-        fraction = isinstance(f, numbers.Real) and not isinstance(f, numbers.Integral)
-        if f is not None and fraction and not 0 <= f < 1:
-            raise PhalanxError(f"f is a whole count, or a fraction of the replies, not {f!r}.")
-        self.f = f if fraction else check_f(f)
+        self.defence, self.supplies, self.quorum = as_chain(rule), supplies, quorum
+        if f is not None and _is_share(f) and not 0 <= f < 1:
+            raise PhalanxError(f"f is a whole count, or a fraction of the clients, not {f!r}.")
+        self.f = f if _is_share(f) else check_f(f)
+        whole = isinstance(quorum, numbers.Integral) and not isinstance(quorum, bool)
+        if quorum is not None and not (
+            quorum >= 1 if whole else _is_share(quorum) and 0 < quorum <= 1
+        ):
+            raise PhalanxError(
+                f"quorum is a count from 1, or a fraction up to 1.0, not {quorum!r}."
+            )
         if f is None and self.defence._needs_f:
-            raise PhalanxError(f"{self.defence} needs f: a count, or a fraction of the replies.")
+            raise PhalanxError(f"{self.defence} needs f: a count, or a fraction of the clients.")
         if "reference" in self.defence._needs and not has_reference:
             raise PhalanxError(
                 f"{self.defence} needs the server's own update: pass reference=, a function from "
                 "the round and the global model to that model trained on trusted data."
             )
-        self.defence._require(
-            {"base", "reference", *(k for k in supplies if supplies[k] is not None)}
-        )
-        if fraction and all(self.defence._unmet(n, self.budget(n, 0) or 0) for n in (1000, 10_000)):
-            raise PhalanxError(f"{self.defence} cannot withstand a share {f} of the replies.")
-        self.asked = 0
-        """How many clients were sent this round's model."""
+        given = [name for name, value in supplies.items() if value is not None]
+        self.defence._require({"base", "reference", *given})
+        if _is_share(f) and all(
+            self.defence._unmet(n, self.budget(n) or 0) for n in (1000, 10_000)
+        ):
+            raise PhalanxError(f"{self.defence} cannot withstand a share {f} of the clients.")
         self.seed = secrets.randbits(128) if seed is None else seeds.check_seed(seed)
         self.state: dict[str, Any] | None = None
+        self.most_asked = 0
 
-    def budget(self, n: int, silent: int) -> int | None:
-        """A fraction is rounded up, unless the rule can only take it rounded down. A count falls
-        for clients that sent nothing, but only as far as the rule needs: they may be honest."""
-        if self.f is None:
-            return None
-        if isinstance(self.f, int):
-            most = self.defence._largest_f(n, self.f)
-            return most if most is not None and most >= self.f - silent else self.f
-        share = round(float(self.f) * n, 6)
-        return math.floor(share) if self.defence._unmet(n, math.ceil(share)) else math.ceil(share)
+    @property
+    def averages(self) -> bool:
+        """Whether the defence is FedAvg, which promises nothing."""
+        rule = self.defence.rule
+        return not self.defence.stages and rule.takes_weights and rule.promise == "none"
+
+    def budget(self, asked: int) -> int | None:
+        """A share is rounded up, unless the rule can only take it rounded down. The attackers are
+        a whole number, so that still covers them."""
+        if self.f is None or isinstance(self.f, int):
+            return self.f
+        share = round(float(self.f) * asked, 6)
+        return (
+            math.floor(share) if self.defence._unmet(asked, math.ceil(share)) else math.ceil(share)
+        )
+
+    def least(self, asked: int) -> int:
+        """Without f, a rule withstands a minority of the replies, so most clients must reply."""
+        if self.quorum is None:
+            return asked // 2 + 1 if self.f is None and not self.averages else 1
+        return math.ceil(round(self.quorum * (asked if _is_share(self.quorum) else 1), 6))
 
     def play(
-        self, updates: Mapping[Hashable, Any], base: Any, weights: Any, reference: Any
+        self,
+        updates: Mapping[Hashable, Any],
+        asked: int,
+        base: Any,
+        weights: Any,
+        reference: Any,
+        refusal: str | None,
     ) -> tuple[Any, dict[str, Any]]:
         """The new model, or None if the old one stays, and the facts for the round's report."""
-        n, f = len(updates), self.budget(len(updates), max(self.asked - len(updates), 0))
+        before = int((self.state or {}).get("asked", 0))
+        self.most_asked = max(self.most_asked, before, asked, len(updates))
+        f = self.budget(self.most_asked)
         try:
-            if unmet := n and self.defence._unmet(n, f or 0):
-                raise TooFewUpdatesError(
-                    f"There are {n} replies and f = {f or 0}, but {unmet[0].name} needs "
-                    f"{unmet[0].requirement}.",
-                    {k: str(v) for k, v in updates.items() if isinstance(v, BadUpdateError)},
-                )
+            self._check(updates, f, refusal)
             out = aggregate(
                 updates,
                 self.defence,
@@ -134,26 +131,22 @@ class Guard:
                 "budget_exceeded": f is not None and len(rejected) > f,
                 "skipped": str(error),
             }
-        self.state = out.state
+        if base is not None or not asked:  # A first round of whole models is no history.
+            self.state = out.state | {"asked": self.most_asked}
         names = ("rejected", "influence", "measurements", "budget_exceeded")
         return out.value, {"f": f, "skipped": None} | {name: getattr(out, name) for name in names}
 
-    def publish(self, report: RoundReport) -> dict[str, int]:
-        """Tell the log and the callback. Returns the counts for the round's metrics."""
-        for client, reason in report.rejected.items():
-            log.warning("Round %d: rejected node %s: %s", report.round, client, reason)
-        for client, reason in report.dropped_metrics.items():
-            log.info("Round %d: dropped metrics of node %s: %s", report.round, client, reason)
-        if report.budget_exceeded:
-            log.warning("Round %d: more than f = %s replies were rejected", report.round, report.f)
-        if report.skipped is None:
-            least = sorted(report.influence.items(), key=lambda item: item[1])[:20]
-            shown = ", ".join(f"{client}: {share:.3f}" for client, share in least)
-            log.info("Round %d: influence, least first: %s", report.round, shown)
-        else:
-            message = f"Round {report.round}: the model stays as it was. {report.skipped}"
-            log.warning("%s", message)
-            warn(message)
-        if self.on_round is not None:
-            self.on_round(report)
-        return report._counts()
+    def _check(self, updates: Mapping[Hashable, Any], f: int | None, why: str | None) -> None:
+        n, least = len(updates), self.least(self.most_asked)
+        if why is None and n < least:
+            why = f"the quorum is {least}. To go on with fewer, set quorum="
+        elif why is None and (unmet := self.defence._unmet(n, f or 0)):
+            why = (
+                f"with f = {f or 0}, {unmet[0].name} needs {unmet[0].requirement}. Those who are "
+                "absent may all be honest, so f stays: ask more clients, or set a lower f"
+            )
+        if why is not None:
+            unread = {k: str(v) for k, v in updates.items() if isinstance(v, BadUpdateError)}
+            raise TooFewUpdatesError(
+                f"{n} of {self.most_asked} clients replied, but {why}.", unread
+            )

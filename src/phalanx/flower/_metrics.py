@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from phalanx._updates.agreement import Electorate
+
 
 class Claim(NamedTuple):
     rows: Any
@@ -17,7 +19,10 @@ class Claim(NamedTuple):
 def _kind(value: Any) -> object:
     """What must agree among clients; None for a value that cannot be averaged."""
     if isinstance(value, list):
-        return len(value) if all(_kind(item) == "number" for item in value) else None
+        kinds = set(map(_kind, value))
+        if kinds <= {"number"}:
+            return len(value)
+        return None if kinds & {None, "number"} else (list, frozenset(kinds))
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, int | float):
         return "number" if -1e150 < value < 1e150 else None
@@ -28,19 +33,34 @@ def is_number(value: Any) -> bool:
     return _kind(value) == "number"
 
 
-def believed(claims: Mapping[Hashable, Claim], ratio: float) -> dict[Hashable, float]:
-    """The counts that are numbers from 0 to `ratio` times the median."""
+def _counts(claims: Mapping[Hashable, Claim], ratio: float) -> tuple[dict[Hashable, float], float]:
+    """Those that are numbers from 0 up, and the most that is believed: `ratio` times the median."""
     counts = {key: c.rows for key, c in claims.items() if is_number(c.rows) and c.rows >= 0}
     positive = [count for count in counts.values() if count]
-    most = ratio * statistics.median_low(positive) if positive else -math.inf
+    return counts, ratio * statistics.median_low(positive) if positive else -math.inf
+
+
+def believed(claims: Mapping[Hashable, Claim], ratio: float) -> dict[Hashable, float]:
+    counts, most = _counts(claims, ratio)
     return {key: count for key, count in counts.items() if count <= most}
 
 
 def weights(claims: Mapping[Hashable, Claim], ratio: float) -> dict[Hashable, float]:
-    """A client whose count is not believed gets the median one."""
-    counts = believed(claims, ratio)
-    usual = statistics.median_low([count for count in counts.values() if count] or [1])
-    return {key: counts.get(key, usual) for key in claims}
+    """A count is cut to the most that is believed. A client without one gets the median."""
+    counts, most = _counts(claims, ratio)
+    if most < 0:
+        return dict.fromkeys(claims, 1.0)
+    usual = statistics.median_low(count for count in counts.values() if count)
+    return {key: min(counts.get(key, usual), most) for key in claims}
+
+
+def _brief(value: Any) -> str:
+    huge = isinstance(value, int) and abs(value) > 1e150  # Python refuses to print the largest.
+    return "a huge number" if huge else f"{value!r:.40}"
+
+
+def _shown(name: Any) -> str:
+    return f"{name[-1] if isinstance(name, tuple) else name!r:.60}"
 
 
 def screen(
@@ -51,16 +71,17 @@ def screen(
     counts = believed(claims, ratio)
     forms = {key: {(k, _kind(v)) for k, v in claims[key].metrics.items()} for key in counts}
     votes = Counter(form for own in forms.values() for form in own if form[1] is not None)
-    common = {form for form, count in votes.items() if 2 * count > len(forms)}
+    vote = Electorate(len(forms))
+    common = {form for form, count in votes.items() if vote.carries(count)}
     names = {name for name, _ in common}
     kept, dropped = {}, {}
     for key, (rows, metrics) in claims.items():
         if key not in counts:
-            dropped[key] = f"its count of examples, {rows!r:.40}, is not credible"
+            dropped[key] = f"its count of examples, {_brief(rows)}, is not credible"
         elif lacking := sorted(name for name, _ in common - forms[key]):
-            dropped[key] = f"{lacking[0]!r:.60} is missing, not finite, or of another type"
+            dropped[key] = f"{_shown(lacking[0])} is missing, not finite, or of another type"
         else:
             kept[key] = Claim(rows, {k: v for k, v in metrics.items() if k in names})
             if stray := sorted(metrics.keys() - names):
-                dropped[key] = f"{stray[0]!r:.60} is not sent by most clients"
+                dropped[key] = f"{_shown(stray[0])} is not sent by most clients"
     return (kept if any(claim.rows for claim in kept.values()) else {}), dropped

@@ -1,0 +1,88 @@
+"""The strategy for Flower's older API."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from flwr.common import FitIns, Parameters, ndarrays_to_parameters
+from flwr.server import strategy
+
+from phalanx.flower import _metrics
+from phalanx.flower._guard import decoded
+from phalanx.flower._metrics import Claim
+from phalanx.flower._report import surviving
+from phalanx.flower._strategy import Robust
+
+
+class LegacyRobustStrategy(Robust, strategy.FedAvg):
+    """Replaces `flwr.server.strategy.FedAvg`, as `RobustStrategy` replaces the newer one.
+    `reference` gets a list of NumPy arrays, and returns one."""
+
+    def initialize_parameters(self, client_manager: Any) -> Parameters | None:
+        parameters = super().initialize_parameters(client_manager)
+        if parameters is None and not self._guard.averages:
+            self._say_once(
+                "Without initial_parameters, Flower takes the first model from one random client, "
+                "and no rule can undo what an attacker puts there. Pass initial_parameters."
+            )
+        return parameters
+
+    def configure_fit(
+        self, server_round: int, parameters: Parameters, client_manager: Any
+    ) -> list[tuple[Any, FitIns]]:
+        self._open(_tensors(parameters))
+        instructions = super().configure_fit(server_round, parameters, client_manager)
+        self._asked = {client.cid for client, _ in instructions}
+        return instructions
+
+    def aggregate_fit(
+        self, server_round: int, results: list[Any], failures: list[Any]
+    ) -> tuple[Parameters | None, dict[str, Any]]:
+        replies = {c.cid: result for c, result in reversed(results) if self._expects(c.cid)}
+        updates = {cid: _tensors(replies[cid].parameters) for cid in sorted(replies)}
+        claims = {
+            cid: Claim(replies[cid].num_examples, replies[cid].metrics or {}) for cid in updates
+        }
+        reference = None
+        if self._reference is not None and self._sent is not None:
+            reference = self._reference(server_round, [array.copy() for array in self._sent])
+        failed = self._failures(updates, self._errors(set(updates), failures))
+        refusal = "accept_failures is off" if failures and not self.accept_failures else None
+        model, kept, counts = self._play(server_round, updates, claims, failed, reference, refusal)
+        found = {}
+        if self.fit_metrics_aggregation_fn and kept:
+            with surviving("fit_metrics_aggregation_fn"):
+                found = self.fit_metrics_aggregation_fn([(n, dict(m)) for n, m in kept.values()])
+        return None if model is None else ndarrays_to_parameters(model), {**found, **counts}
+
+    def _errors(self, replied: set[Hashable], failures: list[Any]) -> dict[Hashable, str]:
+        """Flower passes exceptions on without their client, so each absent one gets them all."""
+        named = {f[0].cid: f[1].status.message or "it failed" for f in failures if type(f) is tuple}
+        raised = sorted({repr(each) for each in failures if type(each) is not tuple})
+        reason = ("one of: " if len(raised) > 1 else "") + "; ".join(raised)
+        return dict.fromkeys(self._asked - replied if raised else (), reason) | named
+
+    def aggregate_evaluate(
+        self, server_round: int, results: list[Any], failures: list[Any]
+    ) -> tuple[float | None, dict[str, Any]]:
+        results = sorted(results, key=lambda pair: pair[0].cid)
+        claims = {
+            client.cid: Claim(result.num_examples, result.metrics or {})
+            for client, result in results
+            if _metrics.is_number(result.loss)
+        }
+        kept, dropped = _metrics.screen(claims, self._ratio)
+        sound = [
+            (client, replace(result, metrics=kept[client.cid].metrics))
+            for client, result in results
+            if client.cid in kept
+        ]
+        loss, found = None, dict[str, Any]()
+        with surviving("evaluate_metrics_aggregation_fn"):
+            loss, found = super().aggregate_evaluate(server_round, sound, failures)
+        return loss, {**found, "phalanx/dropped_metrics": len(dropped) + len(results) - len(claims)}
+
+
+def _tensors(parameters: Parameters) -> Any:
+    found = decoded(enumerate(parameters.tensors))
+    return list(found.values()) if isinstance(found, dict) else found

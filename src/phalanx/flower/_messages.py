@@ -1,0 +1,137 @@
+"""The strategy for Flower's message API."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid, strategy
+
+from phalanx._updates.agreement import Electorate
+from phalanx._updates.tree import BadUpdateError
+from phalanx.flower import _metrics
+from phalanx.flower._guard import decoded
+from phalanx.flower._metrics import Claim
+from phalanx.flower._report import log, surviving
+from phalanx.flower._strategy import Robust
+
+Contents = dict[Hashable, RecordDict]
+
+
+class RobustStrategy(Robust, strategy.FedAvg):
+    """Replaces `flwr.serverapp.strategy.FedAvg`, and takes its options.
+
+    The rule sees each reply's difference from the model that was sent out. A bad update is set
+    aside, odd metrics are dropped, and with too few updates left the model stays as it was.
+    `reference` gets an `ArrayRecord`, and returns one or a state dict.
+    """
+
+    def summary(self) -> None:
+        log.info("\t├──> Defence: %r", self)
+        super().summary()
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self._open(_arrays(arrays))
+        messages = list(super().configure_train(server_round, arrays, config, grid))
+        self._asked = {message.metadata.dst_node_id for message in messages}
+        return messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        contents, errors = _sorted(r for r in replies if self._expects(r.metadata.src_node_id))
+        if not contents and not self.fraction_train:
+            return None, None
+        updates: dict[Hashable, Any] = {}
+        for node, content in contents.items():
+            name = _only(content.array_records, self.arrayrecord_key)
+            fault = BadUpdateError("the reply does not hold one ArrayRecord")
+            updates[node] = fault if name is None else _arrays(content.array_records[name])
+        reference = None
+        if self._reference is not None and self._sent is not None:
+            reference = self._reference(server_round, _record(self._sent))
+            reference = _arrays(reference) if isinstance(reference, ArrayRecord) else reference
+        claims, failed = self._claims(contents), self._failures(contents, errors)
+        model, kept, counts = self._play(server_round, updates, claims, failed, reference)
+        if model is None and not self._private:  # A privacy wrapper would add noise to it.
+            model = self._sent
+        found = self._combined("train_metrics_aggr_fn", contents, kept, counts)
+        return None if model is None else _record(model), found
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        contents, _ = _sorted(replies)
+        kept, dropped = _metrics.screen(self._claims(contents), self._ratio)
+        if not kept and not dropped:
+            return None
+        counts = {"phalanx/dropped_metrics": len(dropped)}
+        return self._combined("evaluate_metrics_aggr_fn", contents, kept, counts)
+
+    def _claims(self, contents: Contents) -> dict[Hashable, Claim]:
+        """Each entry of the counted metrics and of the configs, by its record and its name."""
+        claims = {}
+        for node, content in contents.items():
+            counted = {k: v for k, v in content.metric_records.items() if self.weighted_by_key in v}
+            entries: dict[tuple[str, ...], Any] = {
+                ("config", name, key): value
+                for name, record in content.config_records.items()
+                for key, value in record.items()
+            }
+            rows = None
+            if (name := _only(counted, "metrics")) is not None:
+                rows = counted[name][self.weighted_by_key]
+                entries |= {("metric", name, key): value for key, value in counted[name].items()}
+            claims[node] = Claim(rows, entries)
+        return claims
+
+    def _combined(
+        self,
+        option: str,
+        contents: Contents,
+        kept: Mapping[Hashable, Claim],
+        counts: Mapping[str, int],
+    ) -> MetricRecord:
+        """The user's function gets the records under their own names, as it does from FedAvg."""
+        names = (_only(contents[node].array_records, self.arrayrecord_key) for node in kept)
+        arrays_name = Electorate(len(kept)).choice(names, self.arrayrecord_key)
+        records, found = [], {}
+        with surviving(option):
+            for node, claim in kept.items():
+                record: dict[str, Any] = {}
+                if (own := _only(contents[node].array_records, self.arrayrecord_key)) is not None:
+                    record[arrays_name or own] = contents[node].array_records[own]
+                for (kind, name, key), value in claim.metrics.items():
+                    blank = MetricRecord() if kind == "metric" else ConfigRecord()
+                    record.setdefault(name, blank)[key] = value
+                records.append(RecordDict(record))
+            found = dict(getattr(self, option)(records, self.weighted_by_key)) if records else {}
+        return MetricRecord({**found, **counts})
+
+
+def _sorted(replies: Iterable[Message]) -> tuple[Contents, dict[Hashable, str]]:
+    """Each node's first reply that is no error, and the errors."""
+    contents: dict[int, RecordDict] = {}
+    errors: dict[Hashable, str] = {}
+    for reply in replies:
+        node = reply.metadata.src_node_id
+        if reply.has_error():
+            errors.setdefault(node, f"error {reply.error.code}: {reply.error.reason}")
+        else:
+            contents.setdefault(node, reply.content)
+    return {node: contents[node] for node in sorted(contents)}, errors
+
+
+def _only(records: Mapping[str, Any], name: str) -> str | None:
+    """The name of the only record, or else that name if there is such a record."""
+    return next(iter(records)) if len(records) == 1 else name if name in records else None
+
+
+def _arrays(record: ArrayRecord) -> Any:
+    return decoded((name, array.data) for name, array in record.items())
+
+
+def _record(model: Mapping[str, Any]) -> ArrayRecord:
+    return ArrayRecord({name: Array(np.asarray(array)) for name, array in model.items()})

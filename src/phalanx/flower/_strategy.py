@@ -1,0 +1,122 @@
+"""What the two strategies share."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+from phalanx._core.atomic import PathLike
+from phalanx._updates.tree import BadUpdateError
+from phalanx.errors import PhalanxError, printable
+from phalanx.flower import _metrics, _wrappers
+from phalanx.flower._guard import Guard
+from phalanx.flower._metrics import Claim
+from phalanx.flower._report import Publisher, RoundReport, complain
+
+SILENT = "it did not reply in time"
+
+
+class Robust:
+    def __init__(
+        self,
+        rule: Any,
+        f: float | None = None,
+        *,
+        reference: Callable[[int, Any], Any] | None = None,
+        on_round: Callable[[RoundReport], object] | None = None,
+        seed: int | None = None,
+        state: dict[str, Any] | None = None,
+        max_count_ratio: float = 100.0,
+        model: Any = None,
+        root_data: Any = None,
+        objective: Any = "classification",
+        quorum: float | None = None,
+        log: PathLike | None = None,
+        **options: Any,
+    ) -> None:
+        """
+        Args:
+            rule: A spec such as "nnm+trimmed_mean", a rule object, or a chain.
+            f: How many bad clients to withstand: a count, or a fraction of those asked. Absent
+                clients never lower it.
+            reference: For `fltrust` and `monna`, a function from the round and the global model
+                to that model after training on the server's own data.
+            on_round: Called with a `RoundReport` after each round of training.
+            seed: For random stages. By default it is secret, so that clients cannot predict them.
+            state: The `.state` of an earlier strategy, to go on from.
+            max_count_ratio: A count of examples above this many times the median is not believed.
+            model, root_data, objective: For rules that need them, as `phalanx.aggregate` takes
+                them. The module's weights are replaced by the global model's, and left unchanged.
+            quorum: The fewest replies for a round to count: a count, or a fraction of those asked.
+                By default, as many as the rule needs for f; and without f, more than half.
+            log: A JSON Lines file that each report is added to, for `phalanx report`.
+            options: Those of Flower's FedAvg.
+        """
+        if not max_count_ratio >= 1:
+            raise PhalanxError(f"max_count_ratio must be 1 or more, not {max_count_ratio!r}.")
+        supplies = {"model": model, "root_data": root_data, "objective": objective}
+        self._guard = Guard(rule, f, quorum, seed, reference is not None, supplies)
+        self._guard.state, self._reference, self._ratio = state, reference, max_count_ratio
+        self._publisher = Publisher(str(self._guard.defence), on_round, log)
+        self._sent: Any = None
+        self._asked: set[Hashable] = set()
+        self._private = False
+        self._said: set[str] = set()
+        super().__init__(**options)
+
+    @property
+    def state(self) -> dict[str, Any] | None:
+        """The defence's state, for `phalanx.save_state`."""
+        return self._guard.state
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self._guard.defence)!r}, f={self._guard.f})"
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            complain(message)
+
+    def _open(self, model: Any) -> None:
+        """Before any client is asked to train."""
+        if isinstance(model, BadUpdateError):
+            raise PhalanxError(f"The global model is not usable: {model}.")
+        self._sent, around = model or None, _wrappers.around()
+        self._private = _wrappers.PRIVATE in around
+        if _wrappers.SECURE in around and not self._guard.averages:
+            raise PhalanxError(_wrappers.SECURE.format(self._guard.defence))
+        if self._private and not self._guard.averages:
+            self._say_once(_wrappers.PRIVATE.format(self._guard.defence))
+
+    def _expects(self, client: Hashable) -> bool:
+        """A reply that nobody asked for in this round is left out."""
+        return client in self._asked or not self._asked
+
+    def _failures(
+        self, replied: Iterable[Hashable], errors: Mapping[Hashable, Any]
+    ) -> dict[Any, str]:
+        absent = (self._asked | errors.keys()) - set(replied)
+        return {key: printable(errors.get(key, SILENT), 200) for key in sorted(absent, key=str)}
+
+    def _play(
+        self,
+        number: int,
+        updates: Mapping[Hashable, Any],
+        claims: Mapping[Hashable, Claim],
+        failed: dict[Any, str],
+        reference: Any,
+        refusal: str | None = None,
+    ) -> tuple[Any, dict[Hashable, Claim], dict[str, int]]:
+        """The new model or None, the accepted clients' sound metrics, and the round's counts."""
+        if self._sent is None and updates:
+            self._say_once(
+                "No initial model was sent out, so the clients' majority sets its layers, and the "
+                "rule sees whole models, not changes. Give Flower the initial model."
+            )
+        weights = _metrics.weights(claims, self._ratio)
+        asked, self._asked = len(self._asked), set()
+        model, facts = self._guard.play(updates, asked, self._sent, weights, reference, refusal)
+        accepted = {key: claim for key, claim in claims.items() if key not in facts["rejected"]}
+        kept, dropped = _metrics.screen(accepted, self._ratio)
+        report = RoundReport(round=number, dropped_metrics=dropped, failed=failed, **facts)
+        counts = report._counts()
+        self._publisher.publish(report)
+        return model, kept, counts
