@@ -9,7 +9,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
-# Real Flower processes in a network namespace.
+# Real Flower processes.
 test-slow: install
 	$(BIN)/pytest -q -m slow
 

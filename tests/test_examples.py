@@ -1,6 +1,8 @@
+import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -18,17 +20,30 @@ def test_own_model_csv_and_rule():
 
 
 @pytest.mark.slow
-def test_the_flower_app_on_real_processes_in_a_network_of_its_own():
-    if not shutil.which("ip") or subprocess.run(["unshare", "-rn", "true"]).returncode:
-        pytest.skip("needs iproute2, and the right to make a network namespace")
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    script = 'ip link set lo up && exec timeout 280 "$0"'
+def test_real_flower_processes_with_attackers_and_a_node_that_is_killed(tmp_path):
+    """In a network of its own, where the system allows one."""
+    command = ["timeout", "600", EXAMPLES / "flower/run.sh"]
+    if all(map(shutil.which, ("ip", "unshare"))) and not subprocess.call(
+        ["unshare", "-rn", "true"]
+    ):
+        command = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *command]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = 10_000 + probe.getsockname()[1] % 20_000  # Below those that clients are given.
+    path, log = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}", tmp_path / "log"
     done = subprocess.run(
-        ["unshare", "-rn", "sh", "-c", script, EXAMPLES / "flower/run.sh"],
-        env=os.environ | {"PATH": path},
+        command,
+        env=os.environ | {"PATH": path, "LOG": str(log), "PORT": str(port)},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
     )
-    assert "bias holds NaN" in done.stdout, done.stdout
+    assert done.returncode == 0, done.stdout
     assert float(re.search(r"Final accuracy: (\S+)", done.stdout)[1]) > 0.9
+    rounds = list(map(json.loads, log.read_text().splitlines()))
+    assert [len(each["influence"]) for each in rounds] == [6, 5, 5]
+    (killed,) = rounds[0]["influence"].keys() - rounds[1]["influence"].keys()
+    assert list(rounds[1]["failed"]) == [killed]
+    for each in rounds:
+        (liar,) = each["dropped_metrics"]
+        assert list(each["rejected"].values()) == ["bias holds NaN"]
+        assert (each["f"], each["skipped"]) == (2, None) and each["influence"][liar] < 0.05

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs the app on one SuperLink and five SuperNodes, two of them faulty, all on loopback.
+# Runs the app on one SuperLink and six SuperNodes, all on loopback. One sends NaN, one lies, and
+# one is killed after the first round. Each round's report goes to $LOG, and is summed up at the end.
 # Arguments go to `flwr run`, as in: ./run.sh --run-config 'rule="median"'
 set -euo pipefail
 cd "$(dirname "$0")"
@@ -8,6 +9,7 @@ FLWR_HOME=$(mktemp -d)
 export FLWR_HOME FLWR_TELEMETRY_ENABLED=0 FLWR_DISABLE_UPDATE_CHECK=1
 export FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION=1
 port=${PORT:-9300}
+log=${LOG:-$FLWR_HOME/rounds.jsonl}
 started=()
 trap 'kill "${started[@]}" 2>/dev/null; wait; rm -rf "$FLWR_HOME"' EXIT
 
@@ -27,7 +29,7 @@ until (exec 3<>"/dev/tcp/127.0.0.1/$port") 2>/dev/null; do
   sleep 0.5
 done
 
-faults=(none none none nan liar)
+faults=(none none none nan liar none)
 for i in "${!faults[@]}"; do
   flower-supernode --insecure --superlink "127.0.0.1:$port" \
     --host 127.0.0.1 --port $((port + 1 + i)) \
@@ -36,4 +38,9 @@ for i in "${!faults[@]}"; do
   started+=($!)
 done
 
-flwr run . here --stream "$@"
+doomed=${started[-1]}
+(until [ -s "$log" ]; do sleep 0.1; done; kill -KILL "$doomed") &
+started+=($!)
+
+flwr run . here --stream --run-config "log='$log'" "$@"
+phalanx report "$log"

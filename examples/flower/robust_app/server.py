@@ -1,5 +1,7 @@
 """The server. Only the line that makes the strategy differs from a FedAvg app."""
 
+import time
+
 from flwr.app import ArrayRecord, Context, MetricRecord
 from flwr.serverapp import Grid, ServerApp
 
@@ -16,13 +18,11 @@ def evaluate(round: int, arrays: ArrayRecord) -> MetricRecord:
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     config = context.run_config
-    strategy = RobustStrategy(
-        config["rule"],
-        f=config["f"],
-        min_train_nodes=config["nodes"],
-        min_available_nodes=config["nodes"],
-        fraction_evaluate=0.0,
-    )
+    while len(list(grid.get_node_ids())) < config["nodes"]:
+        time.sleep(
+            1
+        )  # min_available_nodes would also wait in later rounds, for nodes that are gone.
+    strategy = RobustStrategy(config["rule"], config["f"], log=config["log"], fraction_evaluate=0.0)
     model = task.packed(task.new_model())
     result = strategy.start(grid, model, num_rounds=config["rounds"], evaluate_fn=evaluate)
     print(f"Final accuracy: {result.evaluate_metrics_serverapp[config['rounds']]['accuracy']:.3f}")
