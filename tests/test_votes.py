@@ -98,3 +98,19 @@ def test_jax_arrays_come_back_as_jax_arrays():
     if importlib.util.find_spec("jax") is None:
         pytest.skip("needs jax")
     subprocess.run([sys.executable, "-c", JAX], check=True)
+
+
+@pytest.mark.parametrize("method", ["data_ptr", "detach", "values", "items", "get", "shape_of"])
+def test_attributes_that_a_pickle_sets_hide_no_method_and_reach_no_result(method):
+    states = [torch.nn.BatchNorm1d(2).state_dict() for _ in range(5)]
+    for part in (*states[0].values(), states[0]._metadata):
+        vars(part)[method] = 1
+    merged = aggregate(states, "median", f=1).value
+    assert not any(map(vars, (*merged.values(), merged._metadata)))
+    assert not torch.nn.BatchNorm1d(2).load_state_dict(merged).missing_keys
+
+
+def test_clients_do_not_tie_what_the_reference_keeps_apart():
+    apart, same = {"a": torch.ones(2), "b": torch.zeros(2)}, torch.full((2,), -5.0)
+    out = aggregate([apart] * 2 + [{"a": same, "b": same}] * 3, "fltrust", reference=apart)
+    assert not out.rejected and out.value["b"].tolist() == [0, 0]

@@ -5,7 +5,7 @@ clients, and more than f; where nothing has that, it is a neutral choice that no
 `docs/limits.md` lists them all.
 """
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -50,12 +50,12 @@ def _outline(leaves: Mapping[Path, Leaf]) -> frozenset[Any]:
     return frozenset((path, tuple(leaf.array.shape)) for path, leaf in leaves.items())
 
 
-def from_base(base: Parts, clients: Sequence[Parts]) -> Layout:
+def from_base(base: Parts, clients: Sequence[Parts], reference: Parts | None = None) -> Layout:
     leaves, node = base
     outline = _outline(leaves)
     peers = [own for own, _ in clients if _outline(own) == outline]
     slots = [Slot.of(*item) for item in leaves.items()]
-    return Layout(slots, node, _ties([leaves], peers), leaves)
+    return Layout(slots, node, _ties([leaves], peers, reference), leaves)
 
 
 def from_clients(clients: Sequence[Parts], f: int, reference: Parts | None) -> Layout | None:
@@ -77,7 +77,8 @@ def from_clients(clients: Sequence[Parts], f: int, reference: Parts | None) -> L
         dtype = _dtype([arrays.dtype_of(leaf.array) for leaf in own], vote)
         kind = vote.choice((leaf.kind for leaf in own), "array")
         slots.append(Slot(path, tuple(template[path].array.shape), dtype, kind))
-    layout = Layout(slots, node, _ties(*[[leaves for leaves, _ in peers]] * 2), template)
+    voters = [leaves for leaves, _ in peers]
+    layout = Layout(slots, node, _ties(voters, voters, reference), template)
     layout._voted = True
     return layout
 
@@ -121,7 +122,7 @@ def _containers(nodes: Sequence[Node | None], vote: Electorate) -> Node | None:
         key: _containers([node.children[key] for node in own if key in node.children], vote)
         for key in keys
     }
-    return Node(kind, children, vote.choice((node.metadata for node in own), ballot=_versions))
+    return Node(kind, children, vote.choice((_versions(n.metadata) for n in own), ballot=repr))
 
 
 def _spelling(keys: Iterable[Any]) -> tuple[Any, ...]:
@@ -129,25 +130,37 @@ def _spelling(keys: Iterable[Any]) -> tuple[Any, ...]:
     return tuple((type(key), key) for key in keys)
 
 
-def _versions(metadata: Any) -> Hashable:
-    """Torch keeps a small dict of plain values for each module. Anything else equals nothing."""
-    if metadata is None:
+def _versions(metadata: Any) -> Any:
+    """A copy of the small dict of plain values that torch keeps for each module, or else None.
+    A pickle can set attributes that hide a dict's methods."""
+    if not isinstance(metadata, dict) or not all(
+        type(own) is dict for own in dict.values(metadata)
+    ):
         return None
-    if isinstance(metadata, dict) and all(isinstance(own, dict) for own in metadata.values()):
-        small = sum(map(len, metadata.values())) <= MAX_NODES
-        items = [(name, *item) for name, own in metadata.items() for item in own.items() if small]
-        if small and all(isinstance(part, str | int | float) for item in items for part in item):
-            return tuple(metadata), _spelling(part for item in items for part in item)
-    return object()
+    if sum(1 + len(own) for own in dict.values(metadata)) > MAX_NODES:
+        return None
+    copy = OrderedDict((name, dict(own)) for name, own in dict.items(metadata))
+    parts = (*copy, *(part for own in copy.values() for item in own.items() for part in item))
+    plain = (type(p) in (str, float, bool) or (type(p) is int and abs(p) < 2**63) for p in parts)
+    return copy if all(plain) else None
 
 
-def _ties(voters: list[dict[Path, Leaf]], peers: list[dict[Path, Leaf]]) -> dict[Path, Path]:
-    """Leaves that most voters hold in shared memory, and most clients send equal values in."""
+def _ties(
+    voters: list[dict[Path, Leaf]], peers: list[dict[Path, Leaf]], reference: Parts | None
+) -> dict[Path, Path]:
+    """Leaves that most voters hold in shared memory, and in which most clients, and the server's
+    reference, have equal values."""
+    own = (
+        [reference[0]]
+        if reference and peers and _outline(reference[0]) == _outline(peers[0])
+        else []
+    )
     votes = Counter(tie for leaves in voters for tie in find_ties(leaves).items())
     ties = {
         alias: path
         for (alias, path), count in votes.items()
         if Electorate(len(voters)).carries(count)
         and 2 * sum(same_values(p[alias].array, p[path].array) for p in peers) > len(peers)
+        and all(same_values(p[alias].array, p[path].array) for p in own)
     }
     return {alias: path for alias, path in ties.items() if path not in ties}

@@ -213,9 +213,9 @@ class Intake:
         return self._leaves(list(self.pieces.values()))
 
     def _expected(self, clients: list[Parts], base: Any, reference: Any) -> Layout:
-        if base is not None:
-            return agreement.from_base(_own_parts(base, "base"), clients)
         own = None if reference is None else _own_parts(reference, "reference")
+        if base is not None:
+            return agreement.from_base(_own_parts(base, "base"), clients, own)
         f = max(self.f - len(self.rejected), 0)
         if (layout := agreement.from_clients(clients, f, own)) is None:
             raise TooFewUpdatesError(

@@ -114,6 +114,8 @@ def _as_leaf(value: Any, path: Path) -> Leaf | None:
             raise BadUpdateError(f"{label(path)} has masked values")
         leaf = Leaf(np.asarray(value), "array" if isinstance(value, np.ndarray) else "scalar")
     elif arrays.is_tensor(value):
+        if vars(value):  # A pickle can set attributes that hide the methods.
+            value = type(value).detach(value)
         if value.is_meta or value.is_nested or str(value.layout) != "torch.strided":
             raise BadUpdateError(f"{label(path)} is not a dense tensor")
         leaf = Leaf(value, str(value.device))
