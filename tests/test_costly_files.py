@@ -1,5 +1,6 @@
 """A small file cannot make a merge take much memory, and the limits leave room for real models."""
 
+import argparse
 import io
 import json
 import tracemalloc
@@ -13,6 +14,8 @@ from fuzz import model, with_pickle
 
 import phalanx
 from phalanx._checkpoints import pickles
+from phalanx._checkpoints.companions import voted
+from phalanx._updates.agreement import Electorate
 
 
 def zeros(path, method):
@@ -83,3 +86,27 @@ def test_settings_that_a_minority_sends_are_not_written(tmp_path):
     with pytest.warns(phalanx.PhalanxWarning, match="Give --base"):
         phalanx.aggregate_files(paths, "median", out=tmp_path / "out")
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_what_real_training_checkpoints_hold_beside_the_weights_is_no_fault(tmp_path):
+    beside = {
+        "sparse": torch.eye(2).to_sparse(),
+        "quantized": torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8),
+        "meta": torch.ones(2, device="meta"),
+        "bytes": bytearray(b"abc"),
+        "layout": torch.strided,
+        "flags": argparse.Namespace(rate=0.1),
+    }
+    paths = [tmp_path / f"{k}.pt" for k in range(3)]
+    for path in paths:
+        torch.save(beside | {"model": model()}, path)
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        out = phalanx.aggregate_files(paths, "median", key="model", out=tmp_path / "out.pt")
+    assert len(out.accepted) == 3
+
+
+def test_a_list_whose_order_matters_is_never_reordered():
+    lists = [["s", "s", "f"], ["s", "f", "s"]] * 2 + [["f", "s", "s"]]
+    assert voted([{"layers": own} for own in lists], Electorate(5, 1), disputed := []) == {}
+    assert disputed == ["layers"]

@@ -20,13 +20,13 @@ _ABSENT = object()
 
 
 def _ballot(value: Any) -> str:
-    """PEFT writes lists of names in any order, so their order does not count."""
+    """PEFT writes sets of names in any order, so their order does not count."""
     return json.dumps(_tidy(value), sort_keys=True)
 
 
 def _tidy(value: Any) -> Any:
     names = isinstance(value, list) and all(isinstance(item, str) for item in value)
-    return sorted(value) if names else value
+    return sorted(value) if names and len(set(value)) == len(value) else value
 
 
 def voted(

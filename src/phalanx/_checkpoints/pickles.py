@@ -5,6 +5,7 @@ until the stack overflows, or have a set made of a tensor that claims to be endl
 """
 
 import pickletools
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import IO
 
@@ -15,6 +16,8 @@ MAX_OBJECTS = 2_000_000
 _CONTAINERS = {"OrderedDict", "Counter", "set", "Size", "device", "complex", "encode"}
 _TENSORS = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_from_type_v2"}
 _TENSORS |= {"_rebuild_parameter", "_rebuild_parameter_with_state"}
+_TENSORS |= {"_rebuild_sparse_tensor", "_rebuild_qtensor", "_rebuild_meta_tensor_no_storage"}
+_CONTAINERS |= {"_get_layout", "bytearray"}
 _TYPES = ("Tensor", "Parameter", "Storage", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _FILLS = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "BUILD")
 
@@ -33,18 +36,23 @@ class _Object:
     def name(self) -> str:
         return str(self.argument).rpartition(" ")[2] if self.made_by == "GLOBAL" else ""
 
+    def is_made_from(self, names: Collection[str]) -> bool:
+        called = self.parts[0] if self.made_by in ("REDUCE", "NEWOBJ") else self
+        return called.made_by == "GLOBAL" and called.argument in names
 
-def check(stream: IO[bytes]) -> None:
-    """Reads one pickle. A damaged one raises whatever it makes go wrong."""
-    made = _objects(stream)
+
+def check(stream: IO[bytes], allowed: Collection[str] = ()) -> None:
+    """Reads one pickle. A damaged one raises whatever it makes go wrong. What is `allowed`, as
+    "module name", is the server's own risk."""
+    made = _objects(stream, allowed)
     for each in made:
         _measure(each, 0)
     for each in made:
-        if each.made_by in ("REDUCE", "NEWOBJ"):
+        if each.made_by in ("REDUCE", "NEWOBJ") and not each.is_made_from(allowed):
             _check_call(*each.parts[:2])
 
 
-def _objects(stream: IO[bytes]) -> list[_Object]:
+def _objects(stream: IO[bytes], allowed: Collection[str]) -> list[_Object]:
     made: list[_Object] = []
     stacks: list[list[_Object]] = [[]]
     memo: dict[object, _Object] = {}
@@ -62,7 +70,8 @@ def _objects(stream: IO[bytes]) -> list[_Object]:
         elif op.name in _FILLS:
             if op.name[-1] != "S":
                 taken = [stack.pop() for _ in op.stack_before[1:]]
-            if op.name == "BUILD" and taken[0].made_by != "EMPTY_DICT":
+            odd = op.name == "BUILD" and taken[0].made_by != "EMPTY_DICT"
+            if odd and not stack[-1].is_made_from(allowed):
                 raise BadUpdateError("its pickle holds more than tensors, so it is not loaded")
             stack[-1].parts += taken
         elif op.stack_after:
@@ -102,6 +111,8 @@ def _check_call(function: _Object, arguments: _Object) -> None:
         sound = function.name in _CONTAINERS and not arguments.holds_tensor
         if function.name == "encode":  # How bytes are written. Other codecs can double them.
             sound = [part.argument for part in given[1:]] == ["latin1"]
+        if function.name == "bytearray":  # From bytes, not from a length.
+            sound = all(part.is_made_from(["_codecs encode"]) for part in given)
     if not sound or "TUPLE" not in arguments.made_by:
         called = str(function.argument).replace(" ", ".") if function.name else "a call"
         raise BadUpdateError(f"its pickle holds code ({called:.80}), so it is not loaded")

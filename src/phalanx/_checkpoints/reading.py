@@ -164,6 +164,10 @@ def _torch(path: Path, zipped: bool) -> Any:
 
     import torch
 
+    known: list[Any] = torch.serialization.get_safe_globals()
+    names = (e[1] if isinstance(e, tuple) else f"{e.__module__}.{e.__qualname__}" for e in known)
+    # Torch adds some of its own to this list, and those can allocate what they are told to.
+    allowed = {" ".join(name.rsplit(".", 1)) for name in names if not name.startswith("torch.")}
     if zipped:
         with _archive(path) as archive:
             # Torch finds its pickle whatever the case, and would take any one of several.
@@ -171,12 +175,12 @@ def _torch(path: Path, zipped: bool) -> Any:
                 if member.file_size > MAX_HEADER:
                     raise BadUpdateError(f"its pickle passes the limit of {MAX_HEADER >> 20} MB")
                 with archive.open(member) as stream:
-                    pickles.check(io.BytesIO(stream.read(member.file_size)))
+                    pickles.check(io.BytesIO(stream.read(member.file_size)), allowed)
     else:
         with path.open("rb") as file:
             head = io.BytesIO(file.read(MAX_HEADER))
         for _ in range(5):  # A mark, a version, the system, the weights, and their storages.
-            pickles.check(head)
+            pickles.check(head, allowed)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
