@@ -324,3 +324,26 @@ def test_the_log_holds_each_report_and_the_command_draws_it(cli, tmp_path):
     assert "holds NaN" in cli("report", log).out
     log.write_text(log.read_text().replace('"version": 1', '"version": 2'))
     assert "Upgrade" in cli("report", log).err
+
+
+def test_optional_settings_cost_no_metrics_and_stray_records_reach_no_function():
+    def varied(node, content):
+        content["metrics"]["phalanx/skipped"] = 1
+        own = {"metrics": content["metrics"], "about": ConfigRecord({"tags": ["x"] * (node % 3)})}
+        return RecordDict(
+            own | {"stray": content["arrays"]} if node else {"metrics": own["metrics"]}
+        )
+
+    def function(records, key):
+        return MetricRecord({"count": len(records), "names": len(records[0]["metrics"])})
+
+    def lone(node, content):
+        return content if node == 0 else RecordDict({"metrics": content["metrics"]})
+
+    def records(records, key):
+        return MetricRecord({"most": max(map(len, records))})
+
+    found = start(RobustStrategy("median", evaluate_metrics_aggr_fn=function), Grid({}, varied), 1)
+    assert dict(found.evaluate_metrics_clientapp[1]).items() >= {"count": 12, "names": 2}.items()
+    strategy = RobustStrategy("median", evaluate_metrics_aggr_fn=records, fraction_train=0.0)
+    assert start(strategy, Grid({}, lone), 1).evaluate_metrics_clientapp[1]["most"] == 1

@@ -108,7 +108,7 @@ class Guard:
         self.most_asked = max(self.most_asked, before, asked, len(updates))
         f = self.budget(self.most_asked)
         try:
-            self._check(updates, f, refusal)
+            self._check(updates, asked, f, refusal)
             out = aggregate(
                 updates,
                 self.defence,
@@ -136,7 +136,9 @@ class Guard:
         names = ("rejected", "influence", "measurements", "budget_exceeded")
         return out.value, {"f": f, "skipped": None} | {name: getattr(out, name) for name in names}
 
-    def _check(self, updates: Mapping[Hashable, Any], f: int | None, why: str | None) -> None:
+    def _check(
+        self, updates: Mapping[Hashable, Any], asked: int, f: int | None, why: str | None
+    ) -> None:
         n, least = len(updates), self.least(self.most_asked)
         if why is None and n < least:
             why = f"the quorum is {least}. To go on with fewer, set quorum="
@@ -147,6 +149,6 @@ class Guard:
             )
         if why is not None:
             unread = {k: str(v) for k, v in updates.items() if isinstance(v, BadUpdateError)}
-            raise TooFewUpdatesError(
-                f"{n} of {self.most_asked} clients replied, but {why}.", unread
-            )
+            gone = f" (only {asked} were left to ask)" if 0 < asked < self.most_asked else ""
+            told = f"{n} of {self.most_asked} clients replied{gone}, but {why}."
+            raise TooFewUpdatesError(told, unread)

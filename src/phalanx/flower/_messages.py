@@ -101,8 +101,9 @@ class RobustStrategy(Robust, strategy.FedAvg):
         with surviving(option):
             for node, claim in kept.items():
                 record: dict[str, Any] = {}
-                if (own := _only(contents[node].array_records, self.arrayrecord_key)) is not None:
-                    record[arrays_name or own] = contents[node].array_records[own]
+                own = _only(contents[node].array_records, self.arrayrecord_key)
+                if own is not None and arrays_name is not None:
+                    record[arrays_name] = contents[node].array_records[own]
                 for (kind, name, key), value in claim.metrics.items():
                     blank = MetricRecord() if kind == "metric" else ConfigRecord()
                     record.setdefault(name, blank)[key] = value

@@ -63,25 +63,36 @@ def _shown(name: Any) -> str:
     return f"{name[-1] if isinstance(name, tuple) else name!r:.60}"
 
 
+def _is_setting(name: Any) -> bool:
+    """An entry of a ConfigRecord is never averaged, so a client may lack it."""
+    return isinstance(name, tuple) and name[0] == "config"
+
+
+def _form(name: Any, value: Any) -> tuple[Any, object]:
+    if _shown(name).lstrip("'\"").startswith("phalanx/"):  # These are the server's.
+        return name, None
+    return name, list if _is_setting(name) and isinstance(value, list) else _kind(value)
+
+
 def screen(
     claims: Mapping[Hashable, Claim], ratio: float
 ) -> tuple[dict[Hashable, Claim], dict[Hashable, str]]:
     """Claims that all hold the same metrics, those that most clients send, and why the rest of the
     metrics were dropped."""
     counts = believed(claims, ratio)
-    forms = {key: {(k, _kind(v)) for k, v in claims[key].metrics.items()} for key in counts}
+    forms = {key: {_form(*item) for item in claims[key].metrics.items()} for key in counts}
     votes = Counter(form for own in forms.values() for form in own if form[1] is not None)
     vote = Electorate(len(forms))
     common = {form for form, count in votes.items() if vote.carries(count)}
-    names = {name for name, _ in common}
     kept, dropped = {}, {}
     for key, (rows, metrics) in claims.items():
         if key not in counts:
             dropped[key] = f"its count of examples, {_brief(rows)}, is not credible"
-        elif lacking := sorted(name for name, _ in common - forms[key]):
+        elif lacking := sorted(name for name, _ in common - forms[key] if not _is_setting(name)):
             dropped[key] = f"{_shown(lacking[0])} is missing, not finite, or of another type"
         else:
+            names = {name for name, _ in common & forms[key]}
             kept[key] = Claim(rows, {k: v for k, v in metrics.items() if k in names})
-            if stray := sorted(metrics.keys() - names):
+            if stray := sorted(name for name in metrics.keys() - names if not _is_setting(name)):
                 dropped[key] = f"{_shown(stray[0])} is not sent by most clients"
     return (kept if any(claim.rows for claim in kept.values()) else {}), dropped
