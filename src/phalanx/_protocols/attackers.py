@@ -116,14 +116,18 @@ class Attackers:
             projection=projection and projected,
         )
 
-    def _data(self, index: int, most: int | None = None) -> tuple[Tensor, Tensor]:
-        """All the attackers' rows of this task, or a lasting sample of them."""
+    def _data(self, index: int, places: Callable[[int], Any]) -> tuple[Tensor, Tensor]:
+        """The attackers' rows of this task, at the places that their count gives."""
         clients, task = self.setting.clients, index // self.setting.config.rounds
         parts = [clients.tasks[task].parts[client] for client in self.plan.attackers]
         rows = clients.once(("attackers", task), lambda: np.unique(np.concatenate(parts)))
-        if most is not None:
-            rows = seeds.stream(clients.config.seed, "stand-in", task).permutation(rows)[:most]
-        return clients.feed.fetch(rows)
+        return clients.feed.fetch(rows[places(len(rows))])
+
+    def _stand_in(self, index: int) -> tuple[Tensor, Tensor]:
+        """A lasting sample of their rows, for the server's root data."""
+        config = self.setting.config
+        rng = seeds.stream(config.seed, "stand-in", index // config.rounds)
+        return self._data(index, lambda count: rng.permutation(count)[: config.root_size])
 
     def strike(
         self, clean: Stack, retrain: Retrain | None, state: State
@@ -139,7 +143,7 @@ class Attackers:
             seed=config.seed,
             clean=clean,
             known=self.server.public(ids, state),
-            own_rows=functools.partial(self._data, state.index, config.root_size),
+            own_rows=functools.partial(self._stand_in, state.index),
         )
         scene = Scene(
             clean=clean,

@@ -1,7 +1,7 @@
 """`poison`: one round of an attack."""
 
 import functools
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,7 +128,7 @@ def poison(
         last_change=change,
         defence=probe,
         model=known.model,
-        data=None if data is None else lambda: tuple(part.clone() for part in own.root_data),
+        data=None if data is None else functools.partial(_rows, own.root_data),
         train=functools.partial(_train, own, keys),
     )
     step = campaign.strike(scene, state)
@@ -141,6 +141,11 @@ def poison(
         state=(step.state or {}) | ({} if start is None else {"base": start}),
         measurements=dict(step.measurements),
     )
+
+
+def _rows(data: Any, places: Callable[[int], Any]) -> tuple[Any, Any]:
+    rows = places(len(data[1]))
+    return data[0][rows].clone(), data[1][rows].clone()
 
 
 def _train(own: Supplies, keys: list[tuple[Any, ...]], data: Any, **options: Any) -> Array:

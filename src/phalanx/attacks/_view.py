@@ -46,7 +46,8 @@ class Scene:
     last_change: Array | None = None
     fresh_model: Callable[[], Array] | None = None
     model: "ModelFunction | None" = None
-    data: Callable[[], tuple[Any, Any]] | None = None
+    data: Callable[..., tuple[Any, Any]] | None = None
+    """All the attackers' rows, or those at the places that a function of their count gives."""
     train: Callable[..., Array] | None = None
 
     def as_sent(self, vectors: Array) -> Array:
@@ -119,10 +120,17 @@ class View:
     @cached_property
     def data(self) -> tuple[Any, Any]:
         """The inputs and labels of all the attackers, for attacks that need "data" or "model"."""
+        return self._rows(lambda count: slice(None))
+
+    def sample(self, most: int) -> tuple[Any, Any]:
+        """Up to so many rows of `data`, drawn anew each round, without the cost of the rest."""
+        return self._rows(lambda count: self.rng("sample").permutation(count)[:most])
+
+    def _rows(self, places: Callable[[int], Any]) -> tuple[Any, Any]:
         self._require_need("data", "model", "root_data")
         if self._scene.data is None:
             raise PhalanxError(f"{self._attack.name} needs {NEEDS['data']}.")
-        return self._scene.data()
+        return self._scene.data(places)
 
     def train(
         self,
