@@ -2,6 +2,7 @@
 
 from phalanx.attacks._base import Attack, Batch
 from phalanx.attacks._search import beats, best_scale, norm, unit
+from phalanx.attacks._steering import Move, Steering
 from phalanx.attacks._view import Sight, View
 from phalanx.rules import Step
 
@@ -13,6 +14,7 @@ from phalanx.attacks._badnets import DBA, BadNets, Neurotoxin
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
+from phalanx.attacks._lookahead import Lookahead, LookaheadBackdoor
 from phalanx.attacks._mimic import Mimic
 from phalanx.attacks._mpaf import MPAF
 from phalanx.attacks._perturbed import MinMax, MinSum, Tailored
@@ -40,10 +42,13 @@ __all__ = [
     "FangTrim",
     "Gaussian",
     "LabelFlip",
+    "Lookahead",
+    "LookaheadBackdoor",
     "MeanReversal",
     "Mimic",
     "MinMax",
     "MinSum",
+    "Move",
     "Neurotoxin",
     "NoAttack",
     "Noise",
@@ -52,6 +57,7 @@ __all__ = [
     "Scaling",
     "Sight",
     "SignFlip",
+    "Steering",
     "Step",
     "Tailored",
     "View",

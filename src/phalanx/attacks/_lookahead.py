@@ -1,0 +1,182 @@
+"""Attacks that know the model, and plan for what honest training will do to their work."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from phalanx.attacks import Attack, Move, Steering, Step, View, norm, unit
+from phalanx.rules import Array, State
+
+Pair = tuple[Any, Any]
+_BATCH = 128
+_PACE = 3
+"""Once it has settled the course moves slowly, so they plan anew only every third round."""
+_FAST = 0.7
+"""What is left after a round of the running means of the push, the rate and the curvature."""
+
+
+class Lookahead(Attack, name="lookahead"):
+    """Push the model where honest training cannot bring it back. Measures `direction`, `scale`,
+    `split`, `shift` and `horizon`.
+
+    The attackers simulate up to `horizon` steps of honest training on their own data, each with the
+    push that the defence has lately let through, and differentiate the harm at the end by that
+    push. Harm is taken on `rows` fresh rows. It is minus the right answers' margins, with wrong
+    ones counted as about 0, the more sharply the lower `softness`; for a numeric target, the loss.
+    That gradient, averaged over plans with `memory`, is the course. `own` adds so much of the way
+    to their own updates, as in `label_flip+lookahead(own=0.5)`.
+
+    They then probe the defence for the updates that move it furthest along the course. Every
+    `every` rounds the search covers directions, groupings and shorter horizons; between, the
+    scale, up to `reach` honest spreads. It takes first derivatives only.
+    Override `harm` for another goal.
+    """
+
+    horizon: PositiveInt = 16
+    softness: PositiveFloat = 0.75
+    memory: float = Field(default=0.95, ge=0, le=1)
+    own: NonNegativeFloat = 0.0
+    rows: PositiveInt = 1024
+    every: PositiveInt = 10
+    reach: PositiveFloat | None = None
+
+    sees = "defence"
+    needs = frozenset({"model", "data"})
+
+    def harm(self, view: View, weights: Any, data: Pair) -> Any:
+        """A scalar tensor that the attackers want large, from a tensor of weights."""
+        if data[1].is_floating_point():
+            return view.model.loss(weights, data)
+        logits, labels = view.model.outputs(weights, data[0]), data[1].long()[:, None]
+        logits = logits - logits.mean(1, keepdim=True)  # Accuracy depends on no offset or scale.
+        logits = logits / (self.softness * (logits.square().mean() + 1e-12).sqrt())
+        rivals = logits.scatter(1, labels, -math.inf).amax(1)
+        margins = logits.gather(1, labels)[:, 0] - rivals
+        return -margins.logaddexp(0 * margins).mean()  # Unlike a count, it pulls on safe rows too.
+
+    def craft(self, view: View) -> Step:
+        mean, state = view.honest.mean(), dict(view.state or {})
+        rounds = int(state.get("rounds", 0))
+        explores = not rounds % self.every
+        last = None if explores else Move(state["direction"], float(state["scale"]), state["split"])
+        past = view.asarray(state.get("course", 0 * mean))
+
+        def steered(horizon: int, course: Array, move: Move | None) -> _Plan:
+            steering = Steering(view, course)
+            move = steering.explore() if move is None else steering.adjust(move)
+            if self.reach is not None and abs(move.scale) > self.reach:
+                move = Move(move.direction, math.copysign(self.reach, move.scale), "together")
+            return _Plan(horizon, move, course, steering.vectors(move), steering.shift(move))
+
+        if explores or rounds < self.every or not rounds % _PACE:
+            future, past = _Future(self, view, state), self.memory * past
+            past = past + self.own * unit(view.own.mean() - mean) if self.own else past
+            horizon = self.horizon if explores else int(state["horizon"])
+            plan = steered(horizon, past + unit(future.slope(horizon)), last)
+            if explores and rounds:
+                shorter = sorted({horizon // 2, horizon // 4} - {0}, reverse=True)
+                others = (steered(h, past + unit(future.slope(h)), plan.move) for h in shorter)
+                plan = max([plan, *others], key=lambda each: future.outcome(each.shift))
+        else:
+            plan = steered(int(state["horizon"]), past, last)
+        push = _FAST * view.asarray(state.get("push", plan.shift)) + (1 - _FAST) * plan.shift
+        found = {"horizon": plan.horizon, **plan.move._asdict()}
+        state |= {"rounds": rounds + 1, "course": plan.course, "push": push, **found}
+        return Step(plan.vectors, state, {"shift": norm(plan.shift), **found})
+
+
+class LookaheadBackdoor(Lookahead, name="lookahead_backdoor"):
+    """As `lookahead`, towards a model that gives `target` to rows with the trigger of `badnets`.
+    Harm is minus the loss on stamped rows, less `stealth` times the loss on clean ones. Its
+    `reach` is short, since a weak defence would let it overshoot."""
+
+    target: NonNegativeInt = 0
+    stealth: NonNegativeFloat = 4.0
+    reach: PositiveFloat | None = 2.0
+
+    def trigger(self, inputs: Any, state: State | None) -> Any:
+        return self.standard_trigger(inputs)
+
+    def harm(self, view: View, weights: Any, data: Pair) -> Any:
+        stamped = self.trigger(data[0].clone(), view.state), 0 * data[1] + self.target
+        return -view.model.loss(weights, stamped) - self.stealth * view.model.loss(weights, data)
+
+
+class _Plan(NamedTuple):
+    horizon: int
+    move: Move
+    course: Array
+    vectors: Array
+    shift: Array
+
+
+class _Future:
+    """Gradient descent from the global model, under a steady push. Its steps are as long as the
+    loss's curvature allows, so one may stand for several rounds. Making it updates `state`."""
+
+    def __init__(self, attack: Lookahead, view: View, state: State) -> None:
+        self.attack, self.view, self.rng = attack, view, view.rng("rows")
+        self.pool, self.odds = view.sample(2 * attack.rows), None
+        if not self.pool[1].is_floating_point():  # Their classes may be skewed; all clients' less.
+            labels = np.array(self.pool[1].tolist())
+            self.odds = 1 / np.bincount(labels)[labels] / len(set(labels.tolist()))
+        self.data = self.draw(attack.rows)
+        self.base = self.tensor(view.base)
+        self.push = self.tensor(state["push"]) if "push" in state else 0 * self.base
+        few = self.draw(2 * _BATCH)
+        gradient = view.model.gradient(self.base, few)
+        self.nudge = norm(view.honest.mean()) or 1e-3
+        sharpest = self.tensor(state["sharpest"]) if "sharpest" in state else gradient
+        for _ in range(1 if "sharpest" in state else 8):  # Power iteration goes on across rounds.
+            sharpest = self.curved(self.base, gradient, few, unit(sharpest))
+        now = np.nan_to_num([self.nudge, norm(gradient), norm(sharpest)], posinf=0.0)
+        sizes = _FAST * np.array(state.get("sizes", now).tolist()) + (1 - _FAST) * now
+        state |= {"sharpest": sharpest if now[2] else gradient, "sizes": sizes}
+        rate = float(sizes[0] / (sizes[1] or 1.0))  # Whatever the optimiser, the updates tell it.
+        self.rounds = min(max(1 / (rate * float(sizes[2]) or 1.0), 1.0), 8.0)
+        self.step = rate * self.rounds
+        self.batches = [self.draw(_BATCH) for _ in range(attack.horizon)]
+        self.path: list[tuple[Any, Any]] = []
+
+    def tensor(self, vector: Array) -> Any:
+        import torch
+
+        return torch.as_tensor(vector).to(self.pool[0].device, torch.float32)
+
+    def draw(self, count: int) -> Pair:
+        rows = self.rng.choice(len(self.pool[1]), count, p=self.odds).tolist()
+        return self.pool[0][rows], self.pool[1][rows]
+
+    def curved(self, weights: Any, gradient: Any, data: Pair, vector: Any) -> Any:
+        """The Hessian times `vector`, by a difference of gradients."""
+        moved = self.view.model.gradient(weights + self.nudge * unit(vector), data)
+        return (moved - gradient) * (norm(vector) / self.nudge)
+
+    def walk(self, push: Any, path: list[tuple[Any, Any]], steps: int) -> Any:
+        """The weights after so many steps. `path` keeps each step's weights and gradient."""
+        weights = self.base
+        for k in range(steps):
+            if k == len(path):
+                path.append((weights, self.view.model.gradient(weights, self.batches[k])))
+            weights = weights + self.rounds * push - self.step * path[k][1]
+        return weights
+
+    def outcome(self, push: Array) -> float:
+        end = self.walk(self.tensor(push), [], self.attack.horizon)
+        harm = float(self.attack.harm(self.view, end.requires_grad_(), self.data).detach())
+        return harm if harm == harm else -math.inf
+
+    def slope(self, horizon: int) -> Array:
+        """The gradient of the harm after `horizon` steps by the push, found backwards in time."""
+        import torch
+
+        end = self.walk(self.push, self.path, horizon).requires_grad_()
+        with torch.enable_grad():
+            (adjoint,) = torch.autograd.grad(self.attack.harm(self.view, end, self.data), end)
+        total = adjoint
+        for k in range(horizon - 1, 0, -1):
+            adjoint = adjoint - self.step * self.curved(*self.path[k], self.batches[k], adjoint)
+            total = total + adjoint
+        return self.view.asarray(total.nan_to_num(0.0, 0.0, 0.0))
