@@ -33,6 +33,9 @@ _ROOTED = {"reference", "root_data"}
 class Plan:
     """Making one raises every error that the settings can cause, short of running the model."""
 
+    judged = False
+    """Whether the final model is also scored on held-out rows. It changes nothing else."""
+
     def __init__(self, config: Config, data: Data, byzantine_share: float = 0.0) -> None:
         self.data = data
         self.partition = as_partition(config.partition)

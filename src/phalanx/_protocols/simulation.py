@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx._core import arrays
+from phalanx._core import arrays, seeds
 from phalanx._core.arrays import Indices
 from phalanx._core.state import NewerFormatError
+from phalanx._data.dataset import Split
 from phalanx._learning.evaluation import Evaluation
 from phalanx._protocols.central import Central
 from phalanx._protocols.plan import Plan
@@ -20,6 +21,7 @@ from phalanx._protocols.state import Record
 
 FORMAT, VERSION = "phalanx-checkpoint", 2
 _ROWS = ("cohorts", "shares", "seconds")
+_HELD_OUT = 10_000
 
 
 @dataclass
@@ -97,10 +99,26 @@ class Simulation:
             own = self.validation.metrics(self.validation.outputs(model)) or {}
             shown = (name for name in own if name != "loss" or self.plan.objective.headline == name)
             found |= {f"validation_{name}": own[name] for name in shown}
-        success = self._backdoor_success()
+        success = self._backdoor_success(self.test)
         return found if success is None else found | {"backdoor_success": success}
 
-    def _backdoor_success(self) -> float | None:
+    def held_out(self) -> dict[str, Any]:
+        """The model's figures on the validation rows, or else on training rows that no attacker
+        holds. Choosing by them leaves the test set's figures unbiased."""
+        plan, own = self.plan, self.validation
+        if not own:
+            tasks, rng = self.setting.clients.tasks, seeds.stream(self.config.seed, "held out")
+            known = np.concatenate([task.parts[k] for task in tasks for k in plan.attackers])
+            rest = np.setdiff1d(np.arange(len(plan.data.train)), known)
+            rows = np.sort(rng.permutation(rest if len(rest) else known)[:_HELD_OUT])
+            split = Split(plan.data.train.x[rows], plan.data.train.y[rows])
+            own = Evaluation(split, self.setting.feed, self.setting.network, plan.objective)
+        found = None if self.log.diverged else own.metrics(own.outputs(self.state.model))
+        if found is None:
+            return plan.objective._at_chance(plan.data)
+        return found | {"backdoor_success": self._backdoor_success(own)}
+
+    def _backdoor_success(self, rows: Evaluation) -> float | None:
         attackers = self.protocol.attackers
         if (backdoor := attackers.campaign.backdoor) is None or backdoor.target is None:
             return None
@@ -110,7 +128,7 @@ class Simulation:
             with torch.enable_grad():
                 return backdoor.stamp(x, y, state, len(self.plan.data.classes))
 
-        return self.test.success(self.state.model, stamp, backdoor.target)
+        return rows.success(self.state.model, stamp, backdoor.target)
 
     def checkpoint(self) -> dict[str, Any]:
         """A tree of arrays, from which the run goes on to the same bits."""

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from phalanx._core.state import NewerFormatError, load_state, save_state
@@ -43,8 +44,10 @@ def execute(
                     checkpoint = None
                 # However large the model, saving takes at most a twentieth of the time.
                 due = now + (pause and max(pause, 20 * (time.perf_counter() - now)))
+        held_out = simulation.held_out() if plan.judged else None
     advance(plan.rounds - simulation.state.index)
-    return summarise(simulation, time.perf_counter() - started, keep_model)
+    run = summarise(simulation, time.perf_counter() - started, keep_model)
+    return replace(run, held_out=held_out)
 
 
 def _checkpoint_seconds() -> float:

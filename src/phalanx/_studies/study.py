@@ -46,7 +46,8 @@ def attempt(
 
 
 class Study:
-    def __init__(self, plans: Sequence[Plan], request: Request) -> None:
+    def __init__(self, plans: Sequence[Plan], request: Request, aside: bool = False) -> None:
+        """The runs of a study `aside` are stored, but the folder's report stays another's."""
         self.request, self.store = request, None if request.out is None else Store(request.out)
         self.keys = Keys()
         self.plans = {self.keys.key(plan): plan for plan in plans}
@@ -60,7 +61,8 @@ class Study:
                 warn(f"The {name}'s code cannot be known ({doubt}), so no stored run is reused.")
             self._migrate(self.store)
             try:
-                self.store.begin(self.planned, [path.name for path in request.plugins])
+                if not aside:
+                    self.store.begin(self.planned, [path.name for path in request.plugins])
             except WriteError:
                 if not all(map(self.recall, self.plans)):
                     raise
@@ -77,6 +79,8 @@ class Study:
     def recall(self, key: str) -> bool:
         if self.store is not None and key not in self.runs and (run := self.store.load(key)):
             self.runs[key] = run._under(self.planned[key])
+        if key in self.runs and self.plans[key].judged and self.runs[key].held_out is None:
+            del self.runs[key]
         return key in self.runs
 
     def checkpoint(self, key: str) -> Path | None:
