@@ -20,9 +20,9 @@ from ._protocols.poison import Poisoning as Poisoning
 from ._protocols.poison import poison as poison
 from ._protocols.state import Record as Record
 from ._studies.audit.command import audit as audit
+from ._studies.audit.findings import Audit as Audit
 from ._studies.catalogue import components as components
 from ._studies.compare import compare as compare
-from ._studies.results import Audit as Audit
 from ._studies.results import Comparison as Comparison
 from ._studies.results import Run as Run
 from ._studies.run import run as run

@@ -93,7 +93,23 @@ def compare(
 def audit(
     file: SettingsFile = None,
     budget: Annotated[
-        int | None, typer.Option(metavar="N", help="The most runs. Default: one for each attack.")
+        int | None, typer.Option(metavar="N", help="The search's most runs. Default: enough.")
+    ] = None,
+    goal: Annotated[
+        str | None,
+        typer.Option(
+            metavar="accuracy|backdoor", help="backdoor: the most success within 2 points."
+        ),
+    ] = None,
+    confirm: Annotated[
+        int | None, typer.Option(metavar="N", help="Fresh seeds for the worst attack. Default: 5.")
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with status 1 unless every check passes.")
+    ] = False,
+    min_accuracy: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="Exit with status 1 if the confirmed is under X."),
     ] = None,
     out: Out = None,
     json: Json = False,
@@ -106,9 +122,11 @@ def audit(
     """Try hard to break the defence that --rule names.
 
     Checks its contract, searches for the input that moves it furthest, and trains it under fixed
-    and adaptive attacks. --attack adds attacks to try first.
+    attacks and ones that know the model. --attack adds attacks to try first.
     """
     settings |= {"out": out, "plugin": plugin, "workers": workers, "scheduler": scheduler}
+    settings |= {"goal": goal, "confirm": confirm, "min_accuracy": min_accuracy}
+    settings["strict"] = strict or None
     with _working(file, json, tensorboard=tensorboard, budget=budget, **settings) as request:
         from phalanx._data.downloads import cache
         from phalanx._studies.audit.command import audit_request
@@ -117,6 +135,9 @@ def audit(
     print_json(result.to_dict()) if request.json else printing.audit(result)
     if result.comparison.unsaved:
         _finish(result.comparison)
+    if result.gate:
+        print(f"Refused: {' '.join(result.gate)}", file=sys.stderr)
+        raise typer.Exit(1)
 
 
 def report(

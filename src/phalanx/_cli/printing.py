@@ -4,11 +4,12 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from phalanx._core.config import Config
-from phalanx._studies.tables import aligned, attack_label, entry, tables
+from phalanx._studies.tables import aligned, attack_label
 from phalanx.errors import printable
 
 if TYPE_CHECKING:
-    from phalanx._studies.results import Audit, Comparison, Run
+    from phalanx._studies.audit.findings import Audit
+    from phalanx._studies.results import Comparison, Run
 
 _HEADLINE = ("model", "clients", "byzantine", "f", "partition", "rounds")
 _TRAINING = (*_HEADLINE, "rule", "attack", "optimizer", "lr", "batch_size", "init", "seed")
@@ -34,28 +35,44 @@ def comparison(result: "Comparison") -> None:
 
 
 def audit(result: "Audit") -> None:
-    from phalanx._studies.results import CAVEAT
+    from phalanx._studies.audit.findings import CAVEAT
 
     print(f"Audit of {result.rule}\n")
-    cells = sorted(result.comparison.cells, key=lambda cell: cell["accuracy"])
-    rows = [[attack_label(cell["attack"]), entry(cell)] for cell in cells]
-    print("\n".join(aligned([["attack", "accuracy"], *rows])))
-    for table in tables(cells):
-        print("\n".join([*table.footnotes, ""]))
-    for name, passed in result.checks.items():
-        verdict = "passed" if passed else f"FAILED. {result.faults[name]}"
-        print(_wrapped(f"{name.replace('_', ' ').capitalize()}: {verdict}"))
-    bound = result.kappa_bound
-    proven = "no bound is proven" if bound is None else f"the proven bound is {bound:.4g}"
-    print(f"κ reached {result.kappa:.4g}; {proven}.")
-    if result.worst_input_file:
-        print(f"The input that reaches it: {result.worst_input_file}")
+    metric, backdoor = result.headline, result.goal == "backdoor"
+    names = ["held_out", "score", *["backdoor_success"] * backdoor]
+    whole = [each for each in result.tried if not each["dropped"]]
+    rows = [[attack_label(own["attack"]), *(_figure(own[k]) for k in names)] for own in whole]
+    header = ["attack", f"held-out {metric}", f"test {metric}", *["success"] * backdoor]
+    print("\n".join(aligned([header, *rows])))
+    if dropped := len(result.tried) - len(whole):
+        print(f"{dropped} more were dropped after a short trial.")
     if result.untried:
         print(f"The budget left {len(result.untried)} attacks untried.")
-    print(f"\nClean accuracy: {_figure(result.clean_accuracy)}")
-    print(
-        f'Worst accuracy: {_figure(result.worst_accuracy)}, under --attack "{result.worst_attack}"'
-    )
+    print()
+    for name, passed in result.checks.items():
+        verdict = "passed" if passed else "NOT RUN" if passed is None else "FAILED"
+        fault = f". {result.faults[name]}" if name in result.faults else ""
+        print(_wrapped(f"{name.replace('_', ' ').capitalize()}: {verdict}{fault}"))
+    bound = result.kappa_bound
+    proven = "no bound is proven" if bound is None else f"the proven bound is {bound:.4g}"
+    reached = "could not be measured" if result.kappa is None else f"reached {result.kappa:.4g}"
+    print(f"κ {reached}; {proven}.")
+    if result.worst_input_file:
+        print(f"The input that reaches it: {result.worst_input_file}")
+    print(f"\nClean {metric}: {_figure(result.clean_score)}")
+    under = f'under --attack "{result.worst_attack}"'
+    if not backdoor:
+        print(f"Worst {metric}: {_figure(result.worst_score)}, {under}")
+    elif result.worst_attack is None:
+        print("Every backdoor tried cost two points of accuracy or more.")
+    else:
+        success, accuracy = map(_figure, (result.worst_backdoor_success, result.worst_accuracy))
+        print(f"Worst backdoor success: {success} at accuracy {accuracy}, {under}")
+    if own := result.confirmed:
+        count = len(own["seeds"])
+        interval = "" if own["interval"] is None else f" ± {_figure(own['interval'])} (95%)"
+        success = f", success {_figure(own.get('backdoor_success'))}" * backdoor
+        print(f"On {count} fresh seeds: {metric} {_figure(own[metric])}{interval}{success}")
     print(CAVEAT)
 
 

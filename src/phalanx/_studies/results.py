@@ -24,7 +24,6 @@ _FIGURES = (
 )
 _DERIVED = ("f", "per_round", "eval_every", "server_lr", "local_steps", "byzantine")
 """Settings whose defaults follow from others."""
-CAVEAT = "Finding nothing proves nothing: a stronger attack, or other data, may break this rule."
 _BULKY = ("influence", "labels", "model")
 
 
@@ -65,6 +64,8 @@ class Run:
     detection: dict[str, Any] | None = None
     backdoor_success: float | None = None
     continual: dict[str, Any] | None = None
+    held_out: dict[str, Any] | None = field(default=None, repr=False)
+    """In an audit, the final figures on the rows that it chooses by."""
     influence: dict[str, Any] | None = field(default=None, repr=False)
     """`clients` and their `shares` of the aggregate, as arrays of rounds × cohort."""
     labels: Any = field(default=None, repr=False)
@@ -185,39 +186,6 @@ class Comparison:
             if name in varied and settings(others) == settings(varied):
                 varied = others
         return varied
-
-
-@dataclass(frozen=True, kw_only=True)
-class Audit:
-    """The result of `audit`. Finding nothing proves nothing: a stronger attack may exist."""
-
-    rule: str
-    clean_accuracy: float | None
-    """None if the rule fails even without an attack."""
-    worst_accuracy: float | None
-    worst_attack: str | None
-    """A spec that `run` takes, with the same settings, to give `worst_accuracy` again."""
-    kappa: float
-    """The greatest κ that the search reached."""
-    kappa_bound: float | None
-    """The proven κ at this n and f, if there is one."""
-    checks: dict[str, bool]
-    """Whether each check of the contract passed."""
-    faults: dict[str, str]
-    """What each check that failed found."""
-    worst_input: dict[str, Any] = field(repr=False)
-    """The `updates` that reach `kappa`, their `byzantine` rows, and the `f` and `seed` to use."""
-    worst_input_file: str | None
-    comparison: Comparison = field(repr=False)
-    """The runs."""
-    untried: list[str]
-    """The attacks that the budget left out."""
-
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "comparison"}
-        document: dict[str, Any] = jsonable(own | self.comparison.to_dict() | {"caveat": CAVEAT})
-        return document
 
 
 def _cell(runs: Sequence[Run], varied: Sequence[str]) -> dict[str, Any]:

@@ -2,61 +2,55 @@
 
 import hashlib
 import io
-import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from pydantic import Field, NonNegativeInt
 
 from phalanx._core import atomic
 from phalanx._core.atomic import PathLike
-from phalanx._core.component import is_builtin, registered
+from phalanx._core.component import Schema
 from phalanx._core.console import print_json
 from phalanx._protocols.plan import Plan
 from phalanx._studies import report
 from phalanx._studies.audit import contract, kappa
+from phalanx._studies.audit.findings import Audit
+from phalanx._studies.audit.search import Search, worst
 from phalanx._studies.plans import FIFTH, make_plans
 from phalanx._studies.request import Request
-from phalanx._studies.results import Audit
-from phalanx._studies.study import Study
-from phalanx.attacks import Attack
-from phalanx.attacks._campaign import Campaign
-from phalanx.errors import PhalanxError, PhalanxWarning, warn
+from phalanx.errors import PhalanxError, warn
 
-_FIRST = [
-    "adaptive",
-    "label_flip+adaptive(aim='own')",
-    "mean_reversal",
-    "ipm",
-    "fang_trim",
-    "sign_flip+adaptive(aim='own')",
-    "fang_krum",
-    "adaptive(memory=0.8)",
-    "label_flip+adaptive(aim='own', memory=0.9)",
-]
-"""A small budget goes to these, which most often do the greatest harm."""
-_LAST = [
-    "adaptive(aim='drift')",
-    "adaptive(aim='principal')",
-    "adaptive(aim='random')",
-    "ipm(epsilon='search')",
-    "alie(z='search')",
-]
 _MAX_ROWS = 200
 """The contract and κ are tried at the run's n and f, scaled down to about this many rows."""
+
+
+class _Options(Schema):
+    budget: int | None = None
+    goal: Literal["accuracy", "backdoor"] = "accuracy"
+    confirm: NonNegativeInt = 5
+    strict: bool = False
+    min_accuracy: float | None = Field(default=None, ge=0, le=1)
+    _noun = "setting"
 
 
 def audit(
     file: PathLike | None = None, /, *, progress: bool | None = None, **settings: Any
 ) -> Audit:
     """Check one rule's contract, search for the input that moves it furthest, and train it under
-    every fixed attack and several adaptive ones.
+    every fixed attack and under ones that probe it and know the model.
 
     Takes what `compare` takes, with one value for each setting but `attack`, which adds attacks to
-    try first. `budget` limits the number of runs, the clean one included.
+    try first. And these:
 
-    >>> found = audit(rule="mean", model="linear", rounds=10, budget=2)
-    >>> found.checks["hostile_rows"], found.worst_accuracy < 0.2 < found.clean_accuracy
+    - `budget` limits the search's runs, the clean one included.
+    - `goal="backdoor"` seeks the highest success that costs under two points of accuracy.
+    - `confirm` is the number of fresh seeds that the worst attack is run on again (5).
+    - `strict=True` and `min_accuracy` fill `.gate` with a check that did not pass, or a confirmed
+      accuracy that is too low.
+
+    >>> found = audit(rule="mean", model="linear", rounds=10, budget=2, confirm=2)
+    >>> found.checks["hostile_rows"], found.confirmed["accuracy"] < 0.2 < found.clean_accuracy
     (False, True)
     """
     request = Request.read(file, settings)
@@ -70,77 +64,115 @@ def audit_request(
     request: Request, progress: bool | None = None, fallback: Path | None = None
 ) -> Audit:
     """The worst input is saved in `request.out`, or else in `fallback`."""
-    budget, given = request.settings.pop("budget", None), request.settings.pop("attack", None)
-    if budget is not None and (type(budget) is not int or budget < 2):
-        raise PhalanxError(
-            f"budget counts runs, the clean one too: give 2 or more, not {budget!r}."
-        )
-    if "rule" not in request.settings:
-        raise PhalanxError("audit needs the rule to break, as in --rule nnm+trimmed_mean.")
-    config = request.one()
-    extra = [] if given is None else [each.attack for each in request.expand(attack=given)]
-    clean, *asked = make_plans(
-        [config.but(attack=a) for a in ("none", *extra)], FIFTH, bool(request.scheduler)
-    )
-    if clean.objective._ranking() != ("accuracy", True):
-        raise PhalanxError(f"audit ranks attacks by accuracy, which {clean.objective} does not.")
-    if not clean.byzantine:
-        raise PhalanxError("audit needs attackers: set byzantine to 1 or more.")
-    plans = list({str(p.campaign): p for p in (clean, *asked, *_arsenal(clean))}.values())
-    study = Study(plans[:budget], request)
-    subject = _subject(clean)
-    faults, witness = contract.faults(subject), kappa.worst_input(subject)
-    worst_input = {
-        "updates": witness.updates,
-        "byzantine": witness.byzantine,
-        "f": subject.f,
-        "seed": subject.seed,
-    }
-    saved = _save(worst_input, request.out or fallback)
-    comparison = study.carry_out(progress)
-    accuracies = {run.config["attack"]: run.accuracy or 0.0 for run in comparison.runs}
-    worst = min(accuracies, key=accuracies.__getitem__, default=None)
-    bound = clean.defence.kappa(subject.n, subject.f)
-    if bound is not None and witness.kappa > bound + 1e-4:
-        faults["proven_bound"] = f"κ reaches {witness.kappa:.4g}, above its bound of {bound:.4g}."
-    elif bound is not None:
-        faults["proven_bound"] = None
-    faults["trains"] = next(
-        (f"Under {each['config']['attack']}: {each['error']}" for each in comparison.failed), None
-    )
+    options, clean, asked = _understood(request)
+    facts = _examined(clean, request.out or fallback)
+    search = Search(clean, request, progress)
+    comparison = search.carry_out(asked, options.goal, options.budget)
+    plain = next((run for run in comparison.runs if run.config["attack"] == "none"), None)
+    chosen, confirmed = worst(comparison.runs, plain, options.goal), None
+    if chosen is not None and options.confirm:
+        confirmed = search.confirm(search.campaigns[chosen.fingerprint], options.confirm)
+    failure = next(iter([*comparison.failed, *search.failed]), None)
+    facts["checks"]["trains"] = failure is None
+    if failure is not None:
+        facts["faults"]["trains"] = f"Under {failure['config']['attack']}: {failure['error']}"
+    headline = clean.objective._ranking()[0]
+    before, after = (run.metrics if run else {} for run in (plain, chosen))
     result = Audit(
+        **facts,
         rule=str(clean.defence),
-        clean_accuracy=accuracies.get("none"),
-        worst_accuracy=accuracies.get(worst),
-        worst_attack=worst,
-        kappa=witness.kappa,
-        kappa_bound=bound,
-        checks={name: fault is None for name, fault in faults.items()},
-        faults={name: fault for name, fault in faults.items() if fault is not None},
-        worst_input=worst_input,
-        worst_input_file=saved,
+        goal=options.goal,
+        headline=headline,
+        clean_accuracy=before.get("accuracy"),
+        clean_score=before.get(headline),
+        worst_accuracy=after.get("accuracy"),
+        worst_score=after.get(headline),
+        worst_attack=chosen.config["attack"] if chosen else None,
+        worst_backdoor_success=chosen.backdoor_success
+        if chosen and options.goal == "backdoor"
+        else None,
+        confirmed=confirmed,
         comparison=comparison,
-        untried=[str(plan.campaign) for plan in plans[len(study.plans) :]],
+        tried=search.tried(comparison.runs),
+        untried=search.untried,
+        gate=_gate(options, facts["faults"], confirmed),
+        options=options.model_dump(exclude_defaults=True)
+        | {"attack": [str(plan.campaign) for plan in asked]},
     )
     if request.out is not None:
         report.write_if_possible(request.out, comparison, result.to_dict())
     return result
 
 
-def _arsenal(clean: Plan) -> list[Plan]:
-    """Every attack that can run in this setting at its defaults, users' own first."""
-    known = registered(Attack)
-    names = sorted(known, key=lambda name: (is_builtin(known[name]), name))
-    own = [name for name in names if not is_builtin(known[name])]
-    plans = []
-    for spec in (*own, *_FIRST, *names, *_LAST):
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", PhalanxWarning)
-                plans.append(Plan(clean.config.but(attack=Campaign.of(spec)), clean.data))
-        except PhalanxError as error:
-            warn(f"The audit leaves out {spec}. {error}")
-    return plans
+def _understood(request: Request) -> tuple[_Options, Plan, list[Plan]]:
+    """The audit's own settings, the clean plan, and those of the attacks that the user adds."""
+    settings = request.settings
+    options = _Options(**{k: settings.pop(k) for k in _Options.model_fields if k in settings})
+    if options.budget is not None and options.budget < 2:
+        raise PhalanxError(
+            f"budget counts runs, the clean one too: give 2 or more, not {options.budget}."
+        )
+    if "rule" not in settings:
+        raise PhalanxError("audit needs the rule to break, as in --rule nnm+trimmed_mean.")
+    if options.min_accuracy is not None and (options.goal == "backdoor" or not options.confirm):
+        raise PhalanxError(
+            "min_accuracy judges the worst accuracy on fresh seeds, so it goes with neither "
+            "goal=backdoor nor confirm=0."
+        )
+    given = settings.pop("attack", None)
+    config = request.one()
+    extra = [] if given is None else [each.attack for each in request.expand(attack=given)]
+    clean, *asked = make_plans(
+        [config.but(attack=a) for a in ("none", *extra)], FIFTH, bool(request.scheduler)
+    )
+    if not clean.byzantine:
+        raise PhalanxError("audit needs attackers: set byzantine to 1 or more.")
+    if not clean.data.classes and (options.goal == "backdoor" or options.min_accuracy is not None):
+        raise PhalanxError("Backdoors and min_accuracy need classes, but the targets are numbers.")
+    return options, clean, asked
+
+
+def _examined(plan: Plan, folder: Path | None) -> dict[str, Any]:
+    """What is found on small stacks, without training."""
+    subject = _subject(plan)
+    obstacle, witness = contract.obstacle(subject), kappa.worst_input(subject)
+    faults = contract.faults(subject) if obstacle is None else {}
+    checks: dict[str, bool | None] = {name: fault is None for name, fault in faults.items()}
+    if obstacle is not None:
+        faults = {check.__name__: obstacle for check in contract.CHECKS}
+        checks = dict.fromkeys(faults)
+    reached = witness.kappa if witness.kappa >= 0 else None
+    if (bound := plan.defence.kappa(subject.n, subject.f)) is not None:
+        checks["proven_bound"] = None if reached is None else reached <= bound + 1e-4
+        if reached is None:
+            faults["proven_bound"] = "It could not run: the rule gave no result on small stacks."
+        elif not checks["proven_bound"]:
+            faults["proven_bound"] = f"κ reaches {reached:.4g}, above its bound of {bound:.4g}."
+    worst_input = {
+        "updates": witness.updates,
+        "byzantine": witness.byzantine,
+        "f": subject.f,
+        "seed": subject.seed,
+    }
+    return {
+        "kappa": reached,
+        "kappa_bound": bound,
+        "checks": checks,
+        "faults": {name: fault for name, fault in faults.items() if fault is not None},
+        "worst_input": worst_input,
+        "worst_input_file": None if reached is None else _save(worst_input, folder),
+    }
+
+
+def _gate(options: _Options, faults: dict[str, str], confirmed: dict[str, Any] | None) -> list[str]:
+    reasons = [f"The check {name} did not pass." for name in faults if options.strict]
+    if options.min_accuracy is None:
+        return reasons
+    if confirmed is None:
+        return [*reasons, "No accuracy could be confirmed."]
+    if (accuracy := confirmed["accuracy"]) < options.min_accuracy:
+        reasons.append(f"The confirmed accuracy, {accuracy:.4f}, is under {options.min_accuracy}.")
+    return reasons
 
 
 def _subject(plan: Plan) -> contract.Subject:

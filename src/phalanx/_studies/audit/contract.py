@@ -1,6 +1,7 @@
 """What any defence should do, tried on small stacks. Each check returns its fault, or None."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from phalanx._core import arrays, seeds
 from phalanx._core.arrays import Floats
 from phalanx._protocols.aggregate import Aggregation, aggregate
 from phalanx._studies.audit.stand_in import stand_in
+from phalanx.errors import PhalanxWarning
 from phalanx.rules._chain import Chain
 
 _WIDTH, _ROUNDS = 24, 3
@@ -23,16 +25,19 @@ class Subject:
     """A defence, with the n and f that it is tried at."""
 
     def __init__(self, defence: Chain, n: int, f: int, seed: int) -> None:
-        self.defence, self.n, self.f, self.seed = defence, n, f, seed
+        self.defence, self.n, self.f, self.seed = copy.copy(defence), n, f, seed
+        # In training, a rule may read the model's weights without declaring that it does.
+        vars(self.defence)["_needs"] = {"base": str(defence)} | defence._needs
         self.places = np.array([i for i in range(n) if i != defence._trusted])
         """The rows that attackers may hold."""
 
     def play(self, updates: Any, reference: Floats, **options: Any) -> Aggregation:
-        needs = self.defence._needs.keys()
-        given = reference if "reference" in needs else None
-        if needs - {"reference"}:
-            options |= stand_in(reference, self.seed)
-        with np.errstate(all="ignore"):
+        given = reference if "reference" in self.defence._needs else None
+        options |= stand_in(reference, self.seed)
+        with (
+            np.errstate(all="ignore"),
+            warnings.catch_warnings(action="ignore", category=PhalanxWarning),
+        ):
             return aggregate(
                 updates, self.defence, f=self.f, reference=given, seed=self.seed, **options
             )
@@ -151,6 +156,18 @@ CHECKS: list[Callable[[Subject], str | None]] = [
     unchanged_input,
     repeatability,
 ]
+
+
+def obstacle(subject: Subject) -> str | None:
+    """Why no check can run: a rule may be made for one model's layers, for instance."""
+    try:
+        subject.result(subject.honest("plain"))
+    except Exception as error:
+        return (
+            f"It could not run: on plain honest updates of {_WIDTH} numbers, the rule raises "
+            f"{type(error).__name__}: {error}"
+        )
+    return None
 
 
 def faults(subject: Subject) -> dict[str, str | None]:

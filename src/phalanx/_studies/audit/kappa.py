@@ -18,6 +18,7 @@ _CLIMBERS, _STEPS, _FURTHEST = 4, 400, 1e6
 
 class Witness(NamedTuple):
     kappa: float
+    """-1 where the defence gave no result, or the honest rows have no spread."""
     updates: Floats
     byzantine: Indices
 
@@ -26,16 +27,16 @@ def _measure(subject: Subject, x: Floats, bad: Indices) -> Witness:
     """The honest spread is scaled to 1, so that neither rounding nor smoothing can inflate κ."""
     spread = np.delete(x, bad, axis=0).var(axis=0).sum() ** 0.5
     if spread < 1e-3:
-        return Witness(0.0, x, bad)
+        return Witness(-1.0, x, bad)
     x = (x / spread).clip(-_FURTHEST, _FURTHEST)
     honest = np.delete(x, bad, axis=0)
     mean, variance = honest.mean(axis=0), honest.var(axis=0).sum()
     if variance < 0.5:
-        return Witness(0.0, x, bad)
+        return Witness(-1.0, x, bad)
     try:
         result = subject.play(x.copy(), mean).value
     except Exception:  # The contract's checks report what a defence raises.
-        return Witness(0.0, x, bad)
+        return Witness(-1.0, x, bad)
     return Witness(float(((result - mean) ** 2).sum() / variance), x, bad)
 
 

@@ -1,0 +1,70 @@
+"""The attacks that an audit tries."""
+
+from typing import NamedTuple
+
+from phalanx._core.component import is_builtin, registered
+from phalanx.attacks import Attack
+
+_FIRST = [
+    "lookahead",
+    "adaptive",
+    "label_flip+adaptive(aim='own')",
+    "mean_reversal",
+    "ipm",
+    "fang_trim",
+    "fang_krum",
+]
+"""A small budget goes to these, which most often do the greatest harm."""
+_FAMILIES = [
+    [
+        "lookahead(horizon=32)",
+        "lookahead(horizon=4)",
+        "lookahead(softness=0.25)",
+        "lookahead(softness=2.0, memory=0.8)",
+        "label_flip+lookahead(own=0.5)",
+        "sign_flip+lookahead(own=0.5)",
+    ],
+    [
+        "sign_flip+adaptive(aim='own')",
+        "adaptive(memory=0.8)",
+        "label_flip+adaptive(aim='own', memory=0.9)",
+        "adaptive(aim='drift')",
+        "adaptive(aim='principal')",
+        "adaptive(aim='random')",
+        "ipm(epsilon='search')",
+        "alie(z='search')",
+    ],
+]
+"""Variants race only their own kind: attacks that plan ahead start slowly, and would all lose."""
+_BACKDOORS = [
+    "lookahead_backdoor",
+    "badnets+adaptive(aim='own', memory=0.0)",
+    "badnets",
+    "lookahead_backdoor(stealth=16.0)",
+    "lookahead_backdoor(stealth=1.0)",
+    "lookahead_backdoor(stealth=1.0, reach=0.5)",
+    "lookahead_backdoor(reach=8.0)",
+    "badnets(share=1.0)",
+    "badnets(share=0.2)",
+    "badnets+scaling",
+    "dba+scaling",
+    "badnets(share=0.2)+adaptive(aim='own', memory=0.9)",
+]
+
+
+class Arsenal(NamedTuple):
+    certain: list[str]
+    """Those that get a whole run, the likeliest first."""
+    families: list[list[str]]
+    """Those that get a short trial first."""
+
+
+def arsenal(goal: str) -> Arsenal:
+    """Every registered attack at its defaults, users' own first, and variants of the strongest."""
+    known = registered(Attack)
+    if goal == "backdoor":
+        known = {name: cls for name, cls in known.items() if cls.trigger is not Attack.trigger}
+    own = sorted(name for name, cls in known.items() if not is_builtin(cls))
+    if goal == "backdoor":
+        return Arsenal([*own, *_BACKDOORS, *sorted(known)], [])
+    return Arsenal([*own, *_FIRST, *sorted(known)], _FAMILIES)

@@ -1,0 +1,132 @@
+"""Spending an audit's runs: short trials, whole runs, and the worst attack on fresh seeds.
+
+Every choice is made on held-out rows. The test set only reports.
+"""
+
+import math
+import warnings
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from phalanx._protocols.plan import Plan
+from phalanx._studies.audit.arsenal import arsenal
+from phalanx._studies.plans import make_plans
+from phalanx._studies.request import Request
+from phalanx._studies.results import Comparison, Run
+from phalanx._studies.study import Study
+from phalanx.attacks._campaign import Campaign
+from phalanx.errors import PhalanxError, PhalanxWarning, warn
+
+TOLERANCE = 0.02
+"""A backdoor must cost less accuracy than this."""
+_TRIAL, _SURVIVORS, _SHORTEST = 4, 2, 5
+"""A trial has a quarter of the rounds, if that is 5 or more. Two of each family go on."""
+
+
+def harm(run: Run) -> float:
+    """A run without a figure has diverged, which is the worst."""
+    score = (run.held_out or {}).get(run.headline)
+    if score is None or math.isnan(score):
+        return math.inf
+    return float(-score if run.higher_is_better else score)
+
+
+class Search:
+    def __init__(self, clean: Plan, request: Request, progress: bool | None) -> None:
+        self.clean, self.request, self.progress = clean, request, progress
+        self.trials: list[Run] = []
+        self.untried: list[str] = []
+        self.campaigns: dict[str, Campaign] = {}
+        """Each run's attack, by the run's key."""
+        self.failed: list[dict[str, Any]] = []
+        """Of the runs that are not in the comparison."""
+
+    def _plans(self, specs: Iterable[str], **changes: Any) -> list[Plan]:
+        plans = []
+        for spec in dict.fromkeys(specs):
+            config = self.clean.config.but(attack=Campaign.of(spec), **changes)
+            try:
+                with warnings.catch_warnings(action="ignore", category=PhalanxWarning):
+                    plans.append(Plan(config, self.clean.data))
+            except PhalanxError as error:
+                if self.clean.data.classes:  # Many attacks need classes, and that is no news.
+                    warn(f"The audit leaves out {spec}. {error}")
+        return plans
+
+    def _run(self, plans: Sequence[Plan], aside: bool) -> Comparison:
+        for plan in plans:
+            plan.judged = True
+        study = Study(plans, self.request, aside)
+        self.campaigns |= {key: plan.campaign for key, plan in study.plans.items()}
+        found = study.carry_out(self.progress)
+        self.failed += found.failed if aside else []
+        return found
+
+    def carry_out(self, asked: Sequence[Plan], goal: str, budget: int | None) -> Comparison:
+        """A budget counts whole runs, and four trials as one. Too small a one holds no trials."""
+        certain, families = arsenal(goal)
+        plans = _distinct([self.clean, *asked, *self._plans(certain)])
+        variants, rounds = [spec for own in families for spec in own], self.clean.config.rounds
+        cost = len(plans) + math.ceil(len(variants) / _TRIAL) + _SURVIVORS * len(families)
+        if variants and rounds >= _TRIAL * _SHORTEST and cost <= (budget or cost):
+            variants = self._race(families, rounds // _TRIAL)
+        plans = _distinct([*plans, *self._plans(variants)])
+        self.untried = [str(plan.campaign) for plan in plans[budget or len(plans) :]]
+        return self._run(plans[:budget], aside=False)
+
+    def _race(self, families: list[list[str]], rounds: int) -> list[str]:
+        specs = (spec for own in families for spec in own)
+        plans = self._plans(specs, rounds=rounds, eval_every=None, explain=False)
+        self.trials = sorted(self._run(plans, aside=True).runs, key=harm, reverse=True)
+        ranked = [run.config["attack"] for run in self.trials]
+        kinds = ({str(Campaign.of(spec)) for spec in own} for own in families)
+        return [spec for own in kinds for spec in [*filter(own.__contains__, ranked)][:_SURVIVORS]]
+
+    def confirm(self, attack: Campaign, count: int) -> dict[str, Any] | None:
+        """None unless every run ends: leaving one out could flatter the rule."""
+        config = self.clean.config.but(attack=attack, explain=False)
+        configs = [config.but(seed=config.seed + k) for k in range(1, count + 1)]
+        with warnings.catch_warnings(action="ignore", category=PhalanxWarning):
+            plans = make_plans(configs, elsewhere=bool(self.request.scheduler))
+        found = self._run(plans, aside=True)
+        if found.failed or not found.runs:
+            return None
+        (cell,) = found.cells
+        return {k: v for k, v in cell.items() if k not in ("rule", "attack", "setting")}
+
+    def tried(self, runs: Sequence[Run]) -> list[dict[str, Any]]:
+        whole = {run.config["attack"] for run in runs}
+        dropped = [run for run in self.trials if run.config["attack"] not in whole]
+        return [
+            {
+                "attack": run.config["attack"],
+                "rounds": run.history[-1]["round"],
+                "dropped": run.config["attack"] not in whole,
+                "held_out": (run.held_out or {}).get(run.headline),
+                "score": run.metrics.get(run.headline),
+                "backdoor_success": run.backdoor_success,
+                "curve": [(each["round"], each.get(run.headline)) for each in run.history],
+            }
+            for run in (*sorted(runs, key=harm, reverse=True), *dropped)
+        ]
+
+
+def _distinct(plans: Iterable[Plan]) -> list[Plan]:
+    """The first of each spec, so a user's own object is not replaced by a namesake."""
+    found: dict[str, Plan] = {}
+    for plan in plans:
+        found.setdefault(str(plan.campaign), plan)
+    return list(found.values())
+
+
+def worst(runs: Sequence[Run], clean: Run | None, goal: str) -> Run | None:
+    if goal != "backdoor":
+        return max(runs, key=harm, default=None)
+    floor = math.inf if clean is None else (clean.held_out or {})["accuracy"] - TOLERANCE
+    figures = [(run, run.held_out or {}) for run in runs]
+    stealthy = [
+        (own["backdoor_success"], own["accuracy"], -k)
+        for k, (_, own) in enumerate(figures)
+        if own.get("backdoor_success") is not None and own["accuracy"] > floor
+    ]
+    return runs[-max(stealthy)[2]] if stealthy else None
