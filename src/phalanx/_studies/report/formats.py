@@ -87,7 +87,7 @@ def as_latex(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def as_toml(configs: Sequence[dict[str, Any]], plugins: Sequence[str]) -> str:
+def as_toml(configs: Sequence[dict[str, Any]], plugins: Sequence[str], command: str = "") -> str:
     """A file for `compare` that gives just these runs, in as few grids as merging finds."""
     defaults = {key: field.default for key, field in Config.model_fields.items()}
     keys = [k for k in configs[0] if k in _ALWAYS or any(c[k] != defaults.get(k) for c in configs)]
@@ -107,7 +107,8 @@ def as_toml(configs: Sequence[dict[str, Any]], plugins: Sequence[str]) -> str:
     shared = [key for key in keys if all(block[key] == blocks[0][key] for block in blocks)]
     grids = [written(block, [key for key in keys if key not in shared]) for block in blocks]
     flags = [word for plugin in plugins for word in ("--plugin", " ".join(plugin.split()))]
-    head = f"# {shlex.join(['phalanx', 'compare', 'reproduce.toml', *flags])}\n"
+    command = command or shlex.join(["phalanx", "compare", "reproduce.toml", *flags])
+    head = f"# {' '.join(command.splitlines())}\n"
     if any(str(c.get(key)).startswith("<") for c in configs for key in ("data", "model")):
         head += "# Values in <> were Python objects: pass them to phalanx.compare with this file.\n"
     parts = [head + tomli_w.dumps(written(blocks[0], shared))]

@@ -13,7 +13,7 @@ from matplotlib import colormaps, colors
 from matplotlib.figure import Figure
 
 from phalanx._core import atomic, plotting
-from phalanx._studies.report import figures, formats
+from phalanx._studies.report import audits, figures, formats
 from phalanx._studies.results import Comparison, Run
 from phalanx._studies.tables import Table, attack_label, entry, merit
 
@@ -131,7 +131,7 @@ def write(folder: Path, comparison: Comparison, study: dict[str, Any]) -> Path:
     planned = list(study.get("runs", {}).values()) or [
         _unmarked(run.config) for run in comparison.runs
     ]
-    toml = formats.as_toml(planned, study.get("plugins", []))
+    toml = formats.as_toml(planned, plugins := study.get("plugins", []))
     atomic.write(folder / "table.csv", formats.as_csv(comparison.cells))
     atomic.write(folder / "table.md", "\n".join(map(formats.as_markdown, found)))
     atomic.write(folder / "table.tex", "\n".join(map(formats.as_latex, found)))
@@ -151,7 +151,7 @@ def write(folder: Path, comparison: Comparison, study: dict[str, Any]) -> Path:
         comparison=comparison,
         planned=len(planned),
         shared={k: v for k, v in planned[0].items() if all(c.get(k) == v for c in planned)},
-        audit=study.get("audit"),
+        audit=study.get("audit") and audits.context(folder, study["audit"], planned, plugins),
         sections=sections,
         sweeps=sweeps,
         toml=toml,
