@@ -8,6 +8,7 @@ from numpy.linalg import norm
 
 import phalanx
 from phalanx import PhalanxError, PhalanxWarning, aggregate, poison
+from phalanx._studies.audit.stand_in import stand_in
 
 X = np.random.default_rng(0).normal(0.2, 1, size=(25, 40))
 BAD = [3, 7, 8, 15, 22]
@@ -15,6 +16,13 @@ HONEST = np.delete(X, BAD, axis=0)
 MU, SIGMA = HONEST.mean(axis=0), HONEST.std(axis=0)
 NAMED = [entry["name"] for entry in phalanx.components("attacks")["attacks"]]
 SPECS = [*NAMED, "fang_trim(partial)", "fang_krum(partial)", "fang_trim(randomize=False)"]
+
+
+def needs(x):
+    """A model with a weight for each column, and rows, for the attacks that ask."""
+    d, images = x.shape[1], np.random.default_rng(1).random((32, 1, 8, 8))
+    layers = torch.nn.Flatten(), torch.nn.AdaptiveAvgPool1d(d), stand_in(np.ones(d), 0)["model"]
+    return {"model": torch.nn.Sequential(*layers), "data": (images, np.arange(32) % 2)}
 
 
 def sent(spec, x=X, **options):
@@ -26,12 +34,13 @@ def sent(spec, x=X, **options):
 @pytest.mark.parametrize("bad", [[], [4], [0, 9], BAD])
 def test_honest_rows_and_the_input_stay(spec, bad):
     x = X.astype(np.float32)
-    out = poison(x, spec, byzantine=bad, rule="median")
+    options = {"byzantine": bad, "rule": "median", **needs(x)}
+    out = poison(x, spec, **options)
     assert (x == X.astype(np.float32)).all()
     assert out.value.dtype == x.dtype and not np.shares_memory(out.value, x)
     assert (np.delete(out.value, bad, axis=0) == np.delete(x, bad, axis=0)).all()
     assert np.isfinite(out.value).all() == (spec != "nonfinite" or not bad)
-    np.testing.assert_array_equal(out.value, poison(x, spec, byzantine=bad, rule="median").value)
+    np.testing.assert_array_equal(out.value, poison(x, spec, **options).value)
 
 
 @pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
@@ -46,7 +55,9 @@ def test_degenerate_rounds_stay_finite(spec):
         (np.zeros((7, 3)), [1, 2]),
         (X[:7, :1], [1, 2]),
     ]:
-        assert np.isfinite(poison(x, spec, byzantine=bad, rule="median", f=0).value).all()
+        assert np.isfinite(
+            poison(x, spec, byzantine=bad, rule="median", f=0, **needs(x)).value
+        ).all()
 
 
 def test_the_result_is_of_the_same_kind():

@@ -82,7 +82,8 @@ class Lookahead(Attack, name="lookahead"):
         else:
             plan = steered(int(state["horizon"]), past, last)
         push = _FAST * view.asarray(state.get("push", plan.shift)) + (1 - _FAST) * plan.shift
-        found = {"horizon": plan.horizon, **plan.move._asdict()}
+        direction, scale, split = plan.move
+        found = {"horizon": plan.horizon, "direction": direction, "scale": scale, "split": split}
         state |= {"rounds": rounds + 1, "course": plan.course, "push": push, **found}
         return Step(plan.vectors, state, {"shift": norm(plan.shift), **found})
 
