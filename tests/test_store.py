@@ -213,11 +213,11 @@ def test_a_run_that_kills_its_worker_fails_alone_and_the_workers_know_their_devi
         dask.config.set({"distributed.scheduler.allowed-failures": 0}),
         connected(1, None) as client,
     ):
+        with pytest.raises(phalanx.PhalanxError, match="No worker of the cluster"):
+            phalanx.compare(**QUICK, device="cuda:99", scheduler=client)
         found = phalanx.compare(**QUICK | {"rule": [Crash(), "mean"], "seed": 0}, scheduler=client)
         assert {failure["config"]["rule"] for failure in found.failed} == {"crash"}
         assert len(found.runs) == len(found.failed)
-        with pytest.raises(phalanx.PhalanxError, match="No worker of the cluster"):
-            phalanx.compare(**QUICK, device="cuda:99", scheduler=client)
 
 
 def test_the_first_format_still_opens(tmp_path):
