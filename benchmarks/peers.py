@@ -18,6 +18,9 @@ from byzpy.pre_aggregators.nnm import NearestNeighborMixing
 from flwr.server.strategy import aggregate as flower
 from timing import Work
 
+MOST_BYTES = 4e9
+"""ByzFL's NNM copies the stack n - f times."""
+
 
 def contenders(rule: str, x: np.ndarray, f: int) -> dict[str, Work]:
     """Inputs are put in each peer's own form before the clock starts."""
@@ -50,7 +53,8 @@ def contenders(rule: str, x: np.ndarray, f: int) -> dict[str, Work]:
         ),
     }
     found: dict[str, Work] = {}
-    if rule in by_byzfl:
+    fits = not rule.startswith("nnm") or (n - f) * x.nbytes < MOST_BYTES
+    if rule in by_byzfl and fits:
         found["ByzFL, NumPy"] = functools.partial(by_byzfl[rule], x)
         found["ByzFL, torch"] = functools.partial(by_byzfl[rule], tensor)
     if rule in by_byzpy:

@@ -49,13 +49,4 @@ def table(n: int, d: int, rules: list[str]) -> None:
 def main() -> None:
     table(100, 262_144, RULES)
     table(23, 1_048_576, RULES)
-
-
-def other_shapes() -> None:
-    table(11, 3_000_017, RULES)
-    table(51, 79_510, RULES)
-    table(400, 20_001, RULES)
-
-
-def small() -> None:
     table(10, 1_000, RULES)

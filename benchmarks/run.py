@@ -10,9 +10,8 @@ import platform
 import sys
 
 PARTS = {
+    "grid": "grid:main",
     "rules": "rules:main",
-    "shapes": "rules:other_shapes",
-    "small": "rules:small",
     "rounds": "rounds:main",
     "stats": "columns:main",
     "growth": "scale:growth",
