@@ -34,36 +34,77 @@ def network(n: int, low: int, high: int, run: int) -> Indices:
     return np.concatenate(layers).astype(np.int64)
 
 
-KEEP_LESS, KEEP_MORE, SWITCH = range(3)
+GROUP = 16
+"""The most wires that one step sorts."""
+BUTTERFLIES = [(layers, mirrored) for layers in (1, 2, 3) for mirrored in (False, True)]
+STEP = 11
+"""A step is its kind, a range of rows to fetch meanwhile, and up to eight wires. Kinds 1 to GROUP
+sort so many rows, from the first wire on, as they load them. The later kinds are the BUTTERFLIES."""
+
+
+def butterfly(layers: int, mirrored: bool) -> list[tuple[int, int]]:
+    """The comparators of so many layers of a bitonic merge, on 2^layers wires.
+
+    >>> butterfly(2, True)
+    [(0, 3), (1, 2), (0, 1), (2, 3)]
+    """
+    masks = [1 << k for k in reversed(range(layers))]
+    masks[0] = 2 * masks[0] - 1 if mirrored else masks[0]
+    return [(a, a ^ mask) for mask in masks for a in range(1 << layers) if a < a ^ mask]
 
 
 @functools.lru_cache(maxsize=64)
-def program(n: int, low: int, high: int, run: int) -> Indices:
-    """`network` for a machine that holds one wire in registers, since storing a wire costs more
-    than comparing it. Comparators are ordered so that each shares a wire with the last, if it can.
+def program(n: int, cuts: tuple[int, ...] | None) -> Indices:
+    """A bitonic sort, in steps that each fit the registers, since storing a wire costs more than
+    comparing it. It goes depth first, so most steps find their wires in the nearest cache.
 
-    A step is (kind, load, store). SWITCH stores the held wire and loads another; the others load
-    a wire, compare it with the held one, keep one result and store the other. Wire 0 is held first.
+    With `cuts`, it only brings each value to the right side of those ranks. Wires n to n + 7 must
+    hold infinity.
     """
-    pairs = network(n, low, high, run).tolist()
-    waiting: list[list[int]] = [[] for _ in range(n)]
-    for k in reversed(range(len(pairs))):
-        for wire in pairs[k]:
-            waiting[wire].append(k)
+    steps: list[list[int]] = []
 
-    def ready(wire: int) -> bool:
-        return bool(waiting[wire]) and len({waiting[w][-1] for w in pairs[waiting[wire][-1]]}) == 1
+    def step(wires: list[int], mirrored: bool) -> None:
+        while len(wires) > 1 and wires[len(wires) // 2] >= n:
+            wires, mirrored = wires[: len(wires) // 2], False
+        if len(wires) > 1:
+            kind = GROUP + 1 + BUTTERFLIES.index((len(wires).bit_length() - 1, mirrored))
+            steps.append([kind, *(w if w < n else n + k for k, w in enumerate(wires))])
 
-    steps, held, done = [], 0, [False] * len(pairs)
-    for first in range(len(pairs)):
-        if done[first]:
-            continue
-        steps.append((SWITCH, pairs[first][0], held))
-        held = pairs[first][0]
-        while ready(held):
-            k = waiting[held][-1]
-            (a, b), done[k] = pairs[k], True
-            del waiting[a][-1], waiting[b][-1]
-            other, held = a + b - held, a if ready(a) else b
-            steps.append((KEEP_LESS if held == a else KEEP_MORE, other, a + b - held))
-    return np.array([*steps, (SWITCH, held, held)], np.int64)
+    def merge(lo: int, size: int, mirrored: bool, cuts: tuple[int, ...] | None) -> None:
+        end, left = min(lo + size, n), size.bit_length() - 1
+        if end - lo < 2 or (cuts is not None and not any(lo < cut < end for cut in cuts)):
+            return
+        part = size >> (min(left, 2) if cuts is not None or left == 4 else min(left, 3))
+        for first in range(lo, lo + part):
+            lower = range(first, lo + size // 2, part)
+            upper = (2 * lo + size - 1 - w if mirrored else w + size // 2 for w in lower)
+            step([*lower, *sorted(upper)], mirrored)
+        for start in range(lo, end, part):
+            merge(start, part, False, cuts)
+
+    def sort(lo: int, size: int, cuts: tuple[int, ...] | None) -> None:
+        if size == GROUP:
+            steps.append([min(GROUP, n - lo), lo])
+        elif lo + size // 2 >= n:
+            sort(lo, size // 2, cuts)
+        else:
+            sort(lo, size // 2, None)
+            sort(lo + size // 2, size // 2, None)
+            merge(lo, size, True, cuts)
+
+    sort(0, max(GROUP, 1 << (n - 1).bit_length()), cuts)
+    return _table(steps, n)
+
+
+def loading(n: int) -> Indices:
+    """The program for rows that are sorted already."""
+    return _table([[min(GROUP, n - lo), lo] for lo in range(0, n, GROUP)], n)
+
+
+def _table(steps: list[list[int]], n: int) -> Indices:
+    """Fetching is spread evenly over the work, or the work would wait for memory."""
+    work = np.cumsum([0, *(3 * kind if kind <= GROUP else len(wires) for kind, *wires in steps)])
+    edges, table = work * n // work[-1], np.zeros((len(steps), STEP), np.int64)
+    for row, (kind, *wires), first, end in zip(table, steps, edges, edges[1:], strict=False):
+        row[: 3 + len(wires)] = kind, first, end, *wires
+    return table

@@ -9,8 +9,7 @@ from phalanx._compute import threads
 from phalanx._compute.base import Backend, Mixing, Sums, Window
 from phalanx._compute.cpu import linear, ranks
 from phalanx._compute.cpu.simd import LANES, TILE_COLUMNS, TILE_ROWS
-from phalanx._compute.cpu.wires import GROUP
-from phalanx._compute.networks import MAX_NETWORK, program
+from phalanx._compute.networks import MAX_NETWORK, loading, program
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT64, Array, DType, Floats, Indices
 
@@ -125,9 +124,9 @@ class CpuBackend(Backend):
         n, ordered = len(block.addresses), block
         if n > MAX_NETWORK:
             ordered = self.wrap(np.sort(self.dense(block, block.like.dtype), axis=0))
-            steps = program(1, 0, 1, GROUP)
+            steps = loading(n)
         else:
-            steps = program(n, *((0, n) if window.nearest else window[:2]), GROUP)
+            steps = program(n, None if window.nearest else window[:2])
         out = np.empty(block.width)
         tally = _NOTHING if kept is None else kept
         ranks.window_mean(

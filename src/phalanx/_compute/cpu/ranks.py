@@ -8,8 +8,11 @@ from phalanx._compute.cpu import wires
 from phalanx._compute.cpu.jit import kernel
 from phalanx._compute.cpu.linear import scratch
 from phalanx._compute.cpu.simd import at, pointer
-from phalanx._compute.cpu.wires import GROUP, SORT_BYTES
+from phalanx._compute.cpu.wires import SORT_BYTES
 from phalanx._core.arrays import Floats, Indices
+
+_AHEAD = 128
+"""About how many wires are on their way from memory."""
 
 
 @kernel
@@ -73,6 +76,27 @@ def _nearest(
 
 
 @kernel
+def _edges(
+    tile: Any, n: int, starts: Floats, low: int, size: int, moves: bool, used: int, edges: Any
+) -> None:
+    """Complete what `wires.credit` takes. A window that `moves` begins at `starts`, not `low`."""
+    columns = SORT_BYTES // tile.itemsize
+    edge = at(edges, 0)
+    for j in range(columns):
+        edge[2 * columns + j], edge[3 * columns + j] = low + size, n - low
+        edge[4 * columns + j] = size
+    for j in range(columns if moves else 0):
+        start = np.int64(starts[j])
+        edge[j], edge[columns + j] = (
+            tile[start * columns + j],
+            tile[(start + size - 1) * columns + j],
+        )
+        edge[2 * columns + j], edge[3 * columns + j] = start + size, n - start
+    for j in range(used, columns):
+        edge[j], edge[columns + j], edge[4 * columns + j] = np.nan, np.nan, 0
+
+
+@kernel
 def window_mean(
     rows: Indices,
     like: Any,
@@ -83,50 +107,40 @@ def window_mean(
     nearest: int,
     kept: Floats,
     out: Floats,
-) -> None:
-    """See `Backend.window_mean`. `ordered` is what `program` sorts: `rows`, or a sorted copy."""
+) -> bool:
+    """See `Backend.window_mean`. `ordered` is what `program` sorts: `rows`, or a sorted copy.
+    Returns whether all values are finite."""
     n, width, columns = len(rows), len(out), SORT_BYTES // like.itemsize
     explain, size = len(kept) > 0, nearest or high - low
-    padded = -(-n // GROUP) * GROUP
-    tile, edges = scratch(padded * columns, like), scratch(5 * columns, like)
+    tile, edges = scratch((n + 8) * columns, like), scratch(5 * columns, like)
     original, places = scratch(n * columns * explain, like), scratch(n * columns * explain, like)
-    work, beyond = np.zeros((3, columns)), scratch(columns, like)
-    sources = np.empty(padded, np.int64)
-    for j in range(columns):
-        beyond[j] = np.inf
-    lines = np.empty(2 * len(program), np.int64)  # The next tile, spread over the steps.
-    for k in range(len(lines)):
-        line = k * 4 * n // len(lines)
-        lines[k] = rows[line // 4] + SORT_BYTES + 64 + 64 * (line % 4)
+    work, own = np.zeros((3, columns)), np.int64(tile.ctypes.data) + SORT_BYTES * np.arange(n)
+    ahead, finite, spoilt = (_AHEAD // n + 1) * SORT_BYTES + 63, True, True
     for lo in range(0, width, columns):
-        used, skip = min(columns, width - lo), lo * like.itemsize
-        for i in range(padded):
-            sources[i] = ordered[i] + skip if i < n else np.int64(beyond.ctypes.data)
+        used, sources, skip = min(columns, width - lo), at(ordered, 0), lo * like.itemsize
+        if spoilt:  # NaN may have moved anywhere.
+            tile[: n * columns], tile[n * columns :] = 0.0, np.inf
         if used < columns:  # A whole wire would reach past the end of the row.
             _fill(ordered, lo, used, tile)
-            for i in range(n):
-                sources[i] = np.int64(tile.ctypes.data) + i * SORT_BYTES
-        for first in range(0, padded, GROUP):
-            wires.sort_group(at(sources, first), at(tile, first * columns))
-        if explain:
-            _fill(rows, lo, used, original)
-        wires.run_program(at(tile, 0), at(program, 0), len(program), at(lines, 0), skip)
-        wires.mean_wires(at(tile, low * columns), high - low, at(work, 0))
+            sources, skip = at(own, 0), 0
+        spoilt = not wires.run_program(
+            at(tile, 0), at(program, 0), len(program), sources, skip, ahead
+        )
+        finite &= not spoilt
+        direct = used == columns and not nearest
+        means, window = at(out, lo) if direct else at(work, 0), at(tile, low * columns)
+        wires.mean_wires(window, high - low, means)
         if nearest:
             _nearest(rows, like, lo, used, tile, nearest, work)
-        means, into = at(work, 0), at(out, lo)
-        for j in range(used):
-            into[j] = means[j]
+        for j in range(0 if direct else used):
+            out[lo + j] = means[j]
         if explain:
-            for j in range(columns):
-                start = np.int64(work[1, j]) if nearest else low
-                edges[j] = tile[start * columns + j]
-                edges[columns + j] = tile[(start + size - 1) * columns + j]
-                edges[2 * columns + j], edges[3 * columns + j] = start + size, n - start
-                edges[4 * columns + j] = size
-            for j in range(used, columns):
-                edges[j], edges[columns + j], edges[4 * columns + j] = np.nan, np.nan, 0
+            _fill(rows, lo, used, original)
+            wires.span_wires(window, high - low, at(edges, 0))
+            _edges(tile, n, work[1], low, size, nearest > 0, used, edges)
             wires.credit(at(original, 0), n, at(edges, 0), at(places, 0))
     for i in range(len(kept)):
         for j in range(columns):
             kept[i] += places[i * columns + j]
+    own[0] = 0  # Keeps it alive for as long as the pointer into it is used.
+    return finite

@@ -93,10 +93,15 @@ def _accumulators(builder: Any, count: int, vector: Any = _WIDE) -> list[Any]:
     return [cgutils.alloca_once_value(builder, vector(None)) for _ in range(count)]
 
 
+def _fused(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """a × b + c."""
+    bits = 64 if a.type.element == ir.DoubleType() else 32
+    signature, name = ir.FunctionType(a.type, [a.type] * 3), f"llvm.fmuladd.v{a.type.count}f{bits}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), [a, b, c])
+
+
 def _multiply_add(builder: Any, a: Any, b: Any, slot: Any) -> None:
-    signature = ir.FunctionType(_WIDE, [_WIDE] * 3)
-    fused = cgutils.get_or_insert_function(builder.module, signature, f"llvm.fmuladd.v{LANES}f64")
-    builder.store(builder.call(fused, [a, b, builder.load(slot)]), slot)
+    builder.store(_fused(builder, a, b, builder.load(slot)), slot)
 
 
 def _total(builder: Any, vector: Any) -> Any:

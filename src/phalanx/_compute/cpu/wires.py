@@ -1,5 +1,7 @@
 """Vector instructions for the sorting network. A wire is one row of a tile of columns."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -13,16 +15,15 @@ from phalanx._compute.cpu.simd import (
     LANES,
     _accumulators,
     _at,
+    _fused,
     _index,
     _instruction,
     _load_wide,
     _prefetch,
     _splat,
 )
-from phalanx._compute.networks import KEEP_LESS, SWITCH, network
+from phalanx._compute.networks import BUTTERFLIES, GROUP, STEP, butterfly, network
 
-GROUP = 16 if _AVX512 else 8
-"""How many wires are sorted in registers before the network merges them."""
 SORT_BYTES = 256
 """The width of one wire of the sorting network."""
 
@@ -40,7 +41,11 @@ def copy_wire(builder: Any, source: Any, target: Any) -> None:
 
 def _ordered(builder: Any, a: Any, b: Any) -> tuple[Any, Any]:
     smaller = builder.select(builder.fcmp_ordered("<", a, b), a, b)
-    return smaller, builder.select(builder.fcmp_ordered(">", a, b), a, b)
+    if not _AVX512:
+        return smaller, builder.select(builder.fcmp_ordered(">", a, b), a, b)
+    # There a ^ b ^ smaller is one instruction, and need not wait for a unit that compares.
+    bits = [builder.bitcast(x, ir.VectorType(_INT64, LANES)) for x in (a, b, smaller)]
+    return smaller, builder.bitcast(functools.reduce(builder.xor, bits), a.type)
 
 
 def _register(base: Any) -> Any:
@@ -49,59 +54,86 @@ def _register(base: Any) -> Any:
     return ir.VectorType(wire.element, wire.count * 8 * LANES // SORT_BYTES)
 
 
-@_instruction(types.void)
-def run_program(builder: Any, tile: Any, steps: Any, count: Any, lines: Any, skip: Any) -> None:
-    """Carry out `networks.program`. Each step also prefetches two of `lines`, plus `skip`."""
-    wire = _wire(tile)
-    held = cgutils.alloca_once_value(
-        builder, builder.load(_at(builder, tile, _INT64(0), wire), align=1)
-    )
-    with cgutils.for_range(builder, count) as loop:
-
-        def entry(table: Any, width: int, k: int) -> Any:
-            return builder.load(
-                builder.gep(table, [_index(builder, (loop.index, width), (_INT64(k), 1))])
-            )
-
-        kind, load, store = (entry(steps, 3, k) for k in range(3))
-        source, target = (
-            _at(builder, tile, _index(builder, (w, wire.count)), wire) for w in (load, store)
-        )
-        for k in range(2):
-            _prefetch(builder, builder.add(entry(lines, 2, k), skip))
-        with builder.if_else(builder.icmp_signed("==", kind, _INT64(SWITCH))) as (switch, compare):
-            with switch:
-                builder.store(builder.load(held), target, align=1)
-                builder.store(builder.load(source, align=1), held)
-            with (
-                compare,
-                builder.if_else(builder.icmp_signed("==", kind, _INT64(KEEP_LESS))) as cases,
-            ):
-                for kept, case in enumerate(cases):
-                    with case:
-                        values = _ordered(
-                            builder, builder.load(held), builder.load(source, align=1)
-                        )
-                        builder.store(values[1 - kept], target, align=1)
-                        builder.store(values[kept], held)
-
-
-@_instruction(types.void)
-def sort_group(builder: Any, addresses: Any, tile: Any) -> None:
-    """Load GROUP wires from their addresses, sort them in registers, and store them in `tile`."""
-    vector, columns = _register(tile), _wire(tile).count
-    bases = [builder.load(builder.gep(addresses, [_INT64(k)])) for k in range(GROUP)]
-    with cgutils.for_range(builder, _INT64(columns // vector.count)) as part:
+def _compare(
+    builder: Any, sources: list[Any], targets: list[Any], pairs: Iterable[Any], faults: Any = None
+) -> None:
+    """Run comparators between wires, a register's width at a time. It adds 0 × each value to
+    `faults`, which so turns NaN unless all are finite."""
+    vector = _register(targets[0])
+    with cgutils.for_range(builder, _INT64(SORT_BYTES // (8 * LANES))) as part:
         offset = _index(builder, (part.index, vector.count))
-        values = [
-            builder.load(_at(builder, builder.inttoptr(base, tile.type), offset, vector), align=1)
-            for base in bases
-        ]
-        for a, b in network(GROUP, 0, GROUP, 1).tolist():
+        places = [_at(builder, source, offset, vector) for source in sources]
+        values = [builder.load(place, align=1) for place in places]
+        if faults is not None:
+            fault = vector(None)
+            for x in values:
+                fault = _fused(builder, x, vector(None), fault)
+            builder.store(builder.fadd(builder.load(faults), fault), faults)
+        for a, b in pairs:
             values[a], values[b] = _ordered(builder, values[a], values[b])
-        for k, value in enumerate(values):
-            place = _at(builder, tile, builder.add(offset, _INT64(k * columns)), vector)
-            builder.store(value, place, align=1)
+        for value, target in zip(values, targets, strict=True):
+            builder.store(value, _at(builder, target, offset, vector), align=1)
+
+
+@_instruction(types.boolean)
+def run_program(
+    builder: Any, tile: Any, steps: Any, count: Any, rows: Any, skip: Any, ahead: Any
+) -> Any:
+    """Carry out `networks.program` on the values `skip` bytes after the addresses `rows`, and say
+    whether they are all finite."""
+    (faults,) = _accumulators(builder, 1, _register(tile))
+
+    def wire(number: Any) -> Any:
+        return builder.gep(tile, [_index(builder, (number, _wire(tile).count))])
+
+    with cgutils.for_range(builder, count) as loop:
+        step = builder.gep(steps, [_index(builder, (loop.index, STEP))])
+        kind, first, end, *wires = (
+            builder.load(builder.gep(step, [_INT64(k)])) for k in range(STEP)
+        )
+        with cgutils.for_range_slice(builder, first, end, _INT64(1)) as (row, _):
+            start = builder.add(builder.load(builder.gep(rows, [row])), builder.add(skip, ahead))
+            for line in range(0, SORT_BYTES, 64):
+                _prefetch(builder, builder.add(start, _INT64(line)))
+        done = builder.append_basic_block()
+        switch = builder.switch(kind, done)
+        for number in range(1, GROUP + len(BUTTERFLIES) + 1):
+            switch.add_case(_INT64(number), case := builder.append_basic_block())
+            builder.position_at_end(case)
+            if number <= GROUP:
+                own = [builder.add(wires[0], _INT64(k)) for k in range(number)]
+                starts = (builder.add(builder.load(builder.gep(rows, [k])), skip) for k in own)
+                sources = [builder.inttoptr(start, tile.type) for start in starts]
+                pairs = network(number, 0, number, 1).tolist()
+                _compare(builder, sources, list(map(wire, own)), pairs, faults)
+            else:
+                layers, mirrored = BUTTERFLIES[number - GROUP - 1]
+                own = list(map(wire, wires[: 1 << layers]))
+                _compare(builder, own, own, butterfly(layers, mirrored))
+            builder.branch(done)
+        builder.position_at_end(done)
+    lanes = builder.fcmp_unordered("uno", *[builder.load(faults)] * 2)
+    mask = ir.IntType(lanes.type.count)
+    return builder.icmp_unsigned("==", builder.bitcast(lanes, mask), mask(0))
+
+
+@_instruction(types.void)
+def span_wires(builder: Any, tile: Any, count: Any, edges: Any) -> None:
+    """The least and the greatest of `count` wires, as two wires."""
+    wire = _wire(tile)
+
+    def place(base: Any, number: Any) -> Any:
+        return _at(builder, base, _index(builder, (number, wire.count)), wire)
+
+    first = builder.load(place(tile, _INT64(0)), align=1)
+    slots = {test: cgutils.alloca_once_value(builder, first) for test in "<>"}
+    with cgutils.for_range(builder, count) as loop:
+        x = builder.load(place(tile, loop.index), align=1)
+        for test, slot in slots.items():
+            edge = builder.load(slot)
+            builder.store(builder.select(builder.fcmp_ordered(test, x, edge), x, edge), slot)
+    for k, slot in enumerate(slots.values()):
+        builder.store(builder.load(slot), place(edges, _INT64(k)), align=1)
 
 
 @_instruction(types.void)
