@@ -1,7 +1,7 @@
 """What an earlier release computed is computed again, and what it stored opens whole.
 
-Another processor or library version rounds differently. There the recorded figures are held
-approximately, and bit for bit only on a machine like the one that recorded them.
+Faster sums may move a figure's last bits, but no count, accuracy or decision. Another processor or
+library version rounds differently throughout, so there the figures are held more loosely.
 """
 
 import json
@@ -18,10 +18,18 @@ RECORDED = json.loads((RELEASE / "results.json").read_text())
 pytestmark = pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
 
 
+def to_rounding(value):
+    if isinstance(value, dict):
+        return {key: to_rounding(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(to_rounding, value))
+    return pytest.approx(value, rel=1e-13, abs=0) if isinstance(value, float) else value
+
+
 def assert_as_recorded(run, name):
     found, expected = record.outcome(run), RECORDED[name]
     if record.machine(run) == RECORDED["machine"]:
-        assert found == {key: expected[key] for key in found}
+        assert found == {key: to_rounding(expected[key]) for key in found}
         return
     assert [set(each) for each in run.history] == [set(each) for each in expected["history"]]
     for each, other in zip(run.history, expected["history"], strict=True):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -25,6 +25,8 @@ class Mixing:
     weights: Floats
     divisors: Floats
     inputs: int
+    plans: dict[str, Any] = field(default_factory=dict, repr=False)
+    """What a back end works out once for all blocks."""
 
     def take(self, outputs: Indices) -> "Mixing":
         parts = self.rows[outputs], self.weights[outputs], self.divisors[outputs]
@@ -33,9 +35,10 @@ class Mixing:
     @cached_property
     def matrix(self) -> Floats:
         """The weights as an outputs × inputs matrix."""
-        matrix = np.zeros((len(self.rows), self.inputs))
-        np.add.at(matrix, (np.arange(len(self.rows))[:, None], self.rows), self.weights)
-        return matrix
+        size = len(self.rows) * self.inputs
+        places = self.rows + np.arange(0, size, self.inputs)[:, None]
+        totals = np.bincount(places.ravel(), self.weights.ravel(), size)
+        return np.asarray(totals, np.float64).reshape(-1, self.inputs)
 
     def trace(self, shares: Floats) -> Floats:
         """Shares of the old rows, from shares of the new."""
@@ -74,6 +77,8 @@ class Backend(ABC):
     """About how many values a pass that copies nothing should read at once."""
     block_values: int
     """About how many values a block should hold."""
+    rough_error = 0.0
+    """The most relative error of a rough distance, where there is a faster way to those."""
 
     @abstractmethod
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]: ...
@@ -106,15 +111,22 @@ class Backend(ABC):
     @abstractmethod
     def mix(self, block: Block, mixing: Mixing) -> Array: ...
 
+    def mix_into(self, block: Block, mixing: Mixing, out: Array) -> None:
+        out[:] = self.mix(block, mixing)
+
     @abstractmethod
     def window_mean(self, block: Block, window: Window, kept: Floats | None = None) -> Array:
         """Each column's mean over `window`. Adds to `kept` how often each row was in it; equal
         values at its edge share their places."""
 
-    def narrowed(self, values: Array, dtype: DType) -> tuple[Array, bool]:
-        """A vector in a float type, and whether it is finite there."""
-        values = arrays.cast(values, dtype)
-        return values, arrays.all_finite(values)
+    def checked_window_mean(self, block: Block, window: Window, out: Array) -> bool:
+        """The same into `out`, if the back end sees on the way that all values are finite."""
+        return False
+
+    def narrow_into(self, values: Array, out: Array) -> bool:
+        """Copy a vector into another float type, and say whether it is finite there."""
+        out[:] = arrays.cast(values, arrays.dtype_of(out))
+        return arrays.all_finite(out)
 
     @abstractmethod
     def exact(self, value: Array) -> Array:
@@ -136,9 +148,17 @@ class Backend(ABC):
     def add_dots(self, block: Block, vector: Array, out: Floats) -> None: ...
 
     @abstractmethod
-    def add_pairs(self, block: Block, start: int, out: Floats) -> None:
+    def add_pairs(self, block: Block, start: int, out: Floats, rough: bool = False) -> None:
         """Squared distances from direct differences, at least for the lower triangle of the rows
-        from `start` on."""
+        from `start` on. `rough` ones may be worked out in the block's own type."""
+
+    def add_listed_pairs(self, block: Block, listed: Indices, out: Floats) -> None:
+        """The exact ones for k × 2 rows. Only a back end with rough distances needs it."""
+        raise NotImplementedError
+
+    def mirrored(self, matrix: Floats) -> Floats:
+        """The symmetric matrix of a lower triangle, perhaps in its place."""
+        return np.where(np.tri(len(matrix), dtype=bool), matrix, matrix.T)
 
     @abstractmethod
     def add_gram(self, block: Block, centre: Array, scale: float, out: Floats) -> None:

@@ -14,16 +14,17 @@ _MAX_GRAM_ROWS, _MAX_KEPT = 2048, 1 << 22
 
 
 def weiszfeld(
-    source: Source, scale: float, nu: float, tolerance: float, most: int
+    source: Source, median: Source | None, scale: float, nu: float, tolerance: float, most: int
 ) -> tuple[Floats, int]:
     """A step costs a pass over the rows, or next to nothing once their Gram matrix is known. So
-    passes are taken only while the rest are expected to cost less than that matrix."""
+    passes are taken only while the rest are expected to cost less than that matrix. They start
+    at the coordinate-wise `median`, which may be known already."""
     from phalanx._compute.cpu.weiszfeld import in_span
 
-    steps, centre = 0, None
+    steps, centre = 0, median
     price = source.n / _ROWS_PER_PASS if source.n <= _MAX_GRAM_ROWS else math.inf
     if price >= _FEWEST_PASSES:
-        point, moved = _Point(source, scale), math.inf
+        point, moved = _Point(source, median, scale), math.inf
         while True:
             weights = np.maximum(point.distances, nu)
             weights, steps, last = weights.min() / weights, steps + 1, moved
@@ -43,10 +44,10 @@ class _Point:
     """A point that starts at the median, with each row's distance from it. It is kept as a vector
     if that is small, and otherwise computed again block by block, so that memory stays flat."""
 
-    def __init__(self, source: Source, scale: float) -> None:
+    def __init__(self, source: Source, median: Source | None, scale: float) -> None:
         self.source, self.scale = source, scale
         self.row: Source | None = None
-        self._go(WindowMean(source, passes.median_window(source.n)))
+        self._go(median or WindowMean(source, passes.median_window(source.n)))
 
     def move(self, weights: Floats) -> tuple[float, float]:
         """Go to a weighted mean of the rows. Returns how far that is, and the new norm."""

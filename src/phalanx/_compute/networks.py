@@ -39,7 +39,7 @@ GROUP = 16
 BUTTERFLIES = [(layers, mirrored) for layers in (1, 2, 3) for mirrored in (False, True)]
 STEP = 11
 """A step is its kind, a range of rows to fetch meanwhile, and up to eight wires. Kinds 1 to GROUP
-sort so many rows, from the first wire on, as they load them. The later kinds are the BUTTERFLIES."""
+sort so many rows, from the first wire on, as they load them. Later kinds are the BUTTERFLIES."""
 
 
 def butterfly(layers: int, mirrored: bool) -> list[tuple[int, int]]:

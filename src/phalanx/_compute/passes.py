@@ -1,13 +1,13 @@
 """Passes over every block of a source. Partial sums are added in a fixed order."""
 
-import functools
 import math
 from collections.abc import Callable
 
 import numpy as np
 
 from phalanx._compute.base import Window
-from phalanx._compute.sources import Source, Span
+from phalanx._compute.networks import MAX_NETWORK
+from phalanx._compute.sources import Dense, Replaced, Source, Span, WindowMean
 from phalanx._core import arrays
 from phalanx._core.arrays import Array, Floats, Indices
 from phalanx.errors import PhalanxError
@@ -22,14 +22,17 @@ def fold(
     source: Source,
     shape: tuple[int, ...],
     add: Callable[[int, int, Floats], None],
-    in_place: bool = False,
+    effort: float = 0.0,
+    size: int = 0,
 ) -> Floats:
-    """Call `add(lo, hi, total)` for every block."""
-    spans = source.spans(in_place)
+    """Call `add(lo, hi, total)` for every block. Totals of several shapes get the same bits where
+    they name one `size`."""
+    spans = source.spans(effort)
     if len(spans) == 1:
         add(*spans[0], total := np.zeros(shape))
         return total
-    count = max(1, min(len(spans), _MAX_PARTS, max(2, _PARTIAL_VALUES // math.prod(shape))))
+    room = max(2, _PARTIAL_VALUES // (size or math.prod(shape)))
+    count = max(1, min(len(spans), _MAX_PARTS, room))
 
     def part(index: int) -> Floats:
         total = np.zeros(shape)
@@ -47,11 +50,10 @@ def fold(
 def collect(source: Source) -> Array:
     """Every row, as one new array on the source's device."""
     out = source.backend.empty((source.n, source.d), source.backend.wide)
-
-    def fill(span: Span) -> None:
-        out[:, span[0] : span[1]] = source.read(*span)
-
-    source.backend.map(fill, source.spans())
+    if len(spans := source.spans()) == 1:
+        source.read_into(0, source.d, out)
+    else:
+        source.backend.map(lambda span: source.read_into(*span, out[:, slice(*span)]), spans)
     return out
 
 
@@ -60,14 +62,14 @@ def squares(source: Source, point: Source | None = None, scale: float = 1.0) -> 
         here = None if point is None else point.read(lo, hi)[0]
         source.backend.add_squares(source.block(lo, hi), here, scale, total)
 
-    return fold(source, (source.n,), add, in_place=True)
+    return fold(source, (source.n,), add, effort=1.0)
 
 
 def dots(source: Source, vector: Source) -> Floats:
     def add(lo: int, hi: int, total: Floats) -> None:
         source.backend.add_dots(source.block(lo, hi), vector.read(lo, hi)[0], total)
 
-    return fold(source, (source.n,), add, in_place=True)
+    return fold(source, (source.n,), add, effort=1.0)
 
 
 def _check_pairwise(n: int) -> None:
@@ -78,23 +80,63 @@ def _check_pairwise(n: int) -> None:
         )
 
 
-@functools.lru_cache(maxsize=2)
-def _lower(n: int) -> Array:
-    return np.tri(n, dtype=bool)
-
-
-def _mirror(matrix: Floats) -> Floats:
-    return np.where(_lower(len(matrix)), matrix, matrix.T)
-
-
-def pairs(source: Source, start: int = 0) -> Floats:
-    """Squared distances between rows. Those among the rows before `start` may be left out."""
+def pairs(source: Source, rough: bool = False) -> Floats:
+    """Squared distances between rows; `rough` ones are within the back end's `rough_error`."""
     _check_pairwise(source.n)
+    source = source.unshifted
+    if not isinstance(source, Replaced):
+        return _pairs(source, 0, rough)
+    rest, known = np.delete(np.arange(source.n), source.rows), source.known
+    order = np.concatenate([rest, source.rows[: 1 if source.alike else None]])
+    key, inner = ("pairs", rough, rest.tobytes()), np.s_[: len(rest), : len(rest)]
+    if known is not None and key in known:
+        matrix = _pairs(source.take(order), len(rest), rough)
+        matrix[inner] = known[key]
+    else:
+        matrix = _pairs(source.take(order), 0, rough)
+        if known is not None:
+            known[key] = matrix[inner]
+    places = np.full(source.n, len(rest))
+    places[order] = np.arange(len(order))
+    return matrix.take(places, axis=0).take(places, axis=1)
+
+
+def _pairs(source: Source, start: int, rough: bool) -> Floats:
+    """Those among the rows before `start` may be left out."""
 
     def add(lo: int, hi: int, total: Floats) -> None:
-        source.backend.add_pairs(source.block(lo, hi), start, total)
+        source.backend.add_pairs(source.block(lo, hi), start, total, rough)
 
-    return _mirror(fold(source, (source.n, source.n), add, in_place=True))
+    return source.backend.mirrored(_fold_pairs(source, (source.n, source.n), add))
+
+
+def _fold_pairs(
+    source: Source, shape: tuple[int, ...], add: Callable[[int, int, Floats], None]
+) -> Floats:
+    """A pair's distance has the same bits, whichever others are asked for with it."""
+    return fold(source, shape, add, 2 + source.height / 5, source.height**2)
+
+
+def listed_pairs(source: Source, listed: Indices) -> Floats:
+    """The squared distances of k × 2 rows."""
+    source, listed = source.unshifted, np.ascontiguousarray(listed)
+
+    def add(lo: int, hi: int, total: Floats) -> None:
+        source.backend.add_listed_pairs(source.block(lo, hi), listed, total)
+
+    return _fold_pairs(source, (len(listed),), add)
+
+
+def checked_ranks(source: Source, window: Window) -> Source | None:
+    """The mean over a window of ranks, if making it shows that every value is finite."""
+    backend, out = source.backend, source.backend.empty((1, source.d), source.backend.wide)
+
+    def fill(span: Span) -> bool:
+        return backend.checked_window_mean(source.block(*span), window, out[0, span[0] : span[1]])
+
+    return (
+        Dense(out, backend) if all(backend.map(fill, WindowMean(source, window).spans())) else None
+    )
 
 
 def median_window(n: int) -> Window:
@@ -114,7 +156,8 @@ def gram(source: Source, scale: float = 1.0, centre: Source | None = None) -> Fl
             middle = centre.read(lo, hi)[0]
         source.backend.add_gram(block, middle, scale, total)
 
-    return _mirror(fold(source, (source.n + 1, source.n + 1), add))
+    effort = 4 + source.n / 3 if source.n <= MAX_NETWORK else 0.0
+    return source.backend.mirrored(fold(source, (source.n + 1, source.n + 1), add, effort))
 
 
 def moments(source: Source) -> tuple[Array, Array]:
@@ -130,7 +173,7 @@ def moments(source: Source) -> tuple[Array, Array]:
         mean[lo:hi] = backend.asarray(sums.shift[0] + step)
         variance[lo:hi] = backend.asarray((sums.second[0] / source.n - step * step).clip(min=0))
 
-    backend.map(fill, source.spans(in_place=True))
+    backend.map(fill, source.spans(2.0))
     return mean, variance
 
 

@@ -7,8 +7,10 @@ it is asked for, so nothing needs a whole n × d copy.
 
 import bisect
 import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,14 +18,22 @@ from phalanx._compute import select
 from phalanx._compute.base import Backend, Block, Mixing, Window
 from phalanx._compute.networks import MAX_NETWORK
 from phalanx._core import arrays
-from phalanx._core.arrays import Array, DType, Floats, Indices
+from phalanx._core.arrays import FLOAT32, Array, DType, Floats, Indices
 
 Span = tuple[int, int]
 _SMALL_LEAF = 1024
-_WIDEST, _FEWEST_BLOCKS = 1 << 16, 8
+_WIDEST = 1 << 17
+_WORTH_SHARING = 10
+"""Handing work to another thread pays once it is as much as reading so many blocks."""
+RANKS = 6.0
+"""The effort of a rank statistic."""
 
 
 def _cut(lo: int, hi: int, width: int) -> list[Span]:
+    """Into spans of about one size, and of whole vectors."""
+    if hi - lo <= width:
+        return [(lo, hi)] if lo < hi else []
+    width = 64 * math.ceil((hi - lo) / math.ceil((hi - lo) / width) / 64)
     return [(start, min(start + width, hi)) for start in range(lo, hi, width)]
 
 
@@ -47,18 +57,35 @@ class Source(ABC):
         """A block as an array in the widest type."""
         return self.backend.dense(self.block(lo, hi), self.backend.wide)
 
-    def spans(self, in_place: bool = False) -> list[Span]:
+    def read_into(self, lo: int, hi: int, out: Array) -> None:
+        out[:] = self.read(lo, hi)
+
+    @property
+    def narrow(self) -> bool:
+        """Whether the blocks hold float32."""
+        return self.dtype == FLOAT32
+
+    @property
+    def unshifted(self) -> "Source":
+        """Rows that lie as far from one another as these do, and may cost less to read."""
+        return self
+
+    def spans(self, effort: float = 0.0) -> list[Span]:
         """The blocks to read. They depend on shapes alone, so sums do not depend on threads.
 
-        A reader that copies nothing says `in_place`. Its blocks need not fit a cache, so they are
-        wider, and threads hand over the interpreter less often.
+        A reader that copies nothing gives its `effort`: how many plain reads it is worth. Its
+        blocks need not fit a cache, so there are only enough to share the work: twice as many for
+        four times the work, since threads must take turns in the interpreter between blocks.
         """
-        width = max(self.backend.block_values // max(self.height, 8), 256)
-        if 0 < self.d <= min(width, _SMALL_LEAF):
+        if 0 < self.d <= 256:
             return [(0, self.d)]
-        if in_place and self.lends:
-            width = max(width, min(8 * width, _WIDEST, self.d // _FEWEST_BLOCKS + 64))
-        return self.cuts(width // 64 * 64)
+        values = self.backend.block_values
+        if effort and self.lends:
+            work = effort * self.height * self.d / (values * _WORTH_SHARING)
+            blocks = 1 if work < 1 else 2 << int(math.log(work, 4))
+            return self.cuts(min(max(self.d // blocks // 64 * 64 + 64, 256), _WIDEST))
+        width = max(values // max(self.height, 8) // 64 * 64, 256)
+        return [(0, self.d)] if 0 < self.d <= min(width, _SMALL_LEAF) else self.cuts(width)
 
     def cuts(self, width: int) -> list[Span]:
         return _cut(0, self.d, width)
@@ -149,6 +176,10 @@ class Derived(Source):
         self.parent, self.backend, self.dtype = parent, parent.backend, parent.dtype
         self.n, self.d, self.height = n, parent.d, max(n, parent.height)
 
+    @property
+    def narrow(self) -> bool:
+        return self.parent.narrow
+
     def cuts(self, width: int) -> list[Span]:
         return self.parent.cuts(width)
 
@@ -178,9 +209,15 @@ class Columns(Derived):
 
 
 class Replaced(Derived):
-    def __init__(self, parent: Source, rows: Indices, others: Source) -> None:
+    """`others` has a row for each of `rows`, or one for all. Sources that differ only in those rows
+    may share `known`, where passes keep what they find of the rest."""
+
+    def __init__(
+        self, parent: Source, rows: Indices, others: Source, known: dict[Any, Any] | None = None
+    ) -> None:
         super().__init__(parent, parent.n)
-        self.rows, self.others = rows, others
+        self.rows, self.known, self.alike = rows, known, others.n < len(rows)
+        self.others = others.take(np.zeros(len(rows), np.int64)) if self.alike else others
         self.lends = parent.lends and others.lends and parent.dtype == others.dtype
 
     def block(self, lo: int, hi: int) -> Block:
@@ -189,6 +226,8 @@ class Replaced(Derived):
 
 class Computed(Derived):
     """Rows computed in the widest type, so that only the final result is rounded."""
+
+    narrow = False
 
     @abstractmethod
     def read(self, lo: int, hi: int) -> Array: ...
@@ -202,11 +241,14 @@ class Mixed(Computed):
         super().__init__(parent, len(mixing.rows))
         self.mixing = mixing
 
-    def spans(self, in_place: bool = False) -> list[Span]:
-        return self.parent.spans(in_place=True) if self.n == 1 else super().spans()
+    def spans(self, effort: float = 0.0) -> list[Span]:
+        return self.parent.spans(1.0) if self.n == 1 else super().spans()
 
     def read(self, lo: int, hi: int) -> Array:
         return self.backend.mix(self.parent.block(lo, hi), self.mixing)
+
+    def read_into(self, lo: int, hi: int, out: Array) -> None:
+        self.backend.mix_into(self.parent.block(lo, hi), self.mixing, out)
 
     def take(self, rows: Indices) -> Source:
         return Mixed(self.parent, self.mixing.take(rows))
@@ -228,6 +270,10 @@ class Shifted(Computed):
     def __init__(self, parent: Source, offset: Source, sign: float) -> None:
         super().__init__(parent, parent.n)
         self.offset, self.sign = offset, sign
+
+    @property
+    def unshifted(self) -> Source:
+        return self.parent.unshifted
 
     def read(self, lo: int, hi: int) -> Array:
         offset = self.sign * self.offset.read(lo, hi)[0]
@@ -258,8 +304,8 @@ class WindowMean(Computed):
         self.window = window
         self.tallies: dict[Span, Floats] | None = {} if explain else None
 
-    def spans(self, in_place: bool = False) -> list[Span]:
-        return self.parent.spans(in_place=self.parent.n <= MAX_NETWORK)
+    def spans(self, effort: float = 0.0) -> list[Span]:
+        return self.parent.spans(RANKS if self.parent.n <= MAX_NETWORK else 0.0)
 
     def read(self, lo: int, hi: int) -> Array:
         kept = None

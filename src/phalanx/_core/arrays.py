@@ -121,6 +121,11 @@ def all_finite(value: Array) -> bool:
     return bool(namespace(value).isfinite(value).all())
 
 
+def repeats_one_row(value: Array) -> bool:
+    """Whether it was broadcast from one."""
+    return len(value) > 1 and not (value.stride() if is_tensor(value) else value.strides)[0]
+
+
 def detached(value: Array) -> Array:
     """What back ends read: a NumPy view of host memory, or a device tensor without a graph."""
     return value.detach() if device_of(value) not in (None, "cpu") else to_host(value)

@@ -133,7 +133,9 @@ def defend_intake(
     trusted = None if reference is None else intake.trusted(reference, "reference")
     if trusted is not None and intake.base is not None:
         trusted = Shifted(trusted, intake.base, -1.0)
-    intake.screen()
+    left = max((f or 0) - len(intake.rejected), 0)
+    first = defence._links[0].reads_first(len(intake.stack), left)
+    intake.screen(None if options.get("explain") and first != "nearest" else first)
     supplies = gathered(intake, defence._needs, model, objective, root_data)
     if by_id is not None or trusted is not None:
         own = None if trusted is None else Stack._over(trusted, None, intake.columns)

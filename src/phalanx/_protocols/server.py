@@ -11,7 +11,7 @@ from phalanx._core import arrays
 from phalanx._core.arrays import Array
 from phalanx._protocols.setting import Setting
 from phalanx._protocols.state import State
-from phalanx._updates.intake import sound_rows
+from phalanx._updates.screening import sound_rows
 from phalanx._updates.stack import Stack
 from phalanx.errors import TooFewUpdatesError
 from phalanx.rules._defend import Supplies, defend

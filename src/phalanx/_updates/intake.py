@@ -15,7 +15,8 @@ from phalanx._core.arrays import FLOAT32, FLOAT64, Array, DType
 from phalanx._updates import agreement
 from phalanx._updates import tree as trees
 from phalanx._updates.agreement import Parts
-from phalanx._updates.layout import Layout, Slot, copied
+from phalanx._updates.layout import Layout, Slot
+from phalanx._updates.screening import FirstRead, sound_rows
 from phalanx._updates.stack import Stack, as_matrix
 from phalanx._updates.tree import BadUpdateError, Path, label
 from phalanx.errors import PhalanxError, TooFewUpdatesError, printable
@@ -74,9 +75,9 @@ class Intake:
         kept = [key for key in self.ids if key not in self.rejected]
         self.stack = Stack._over(source, kept, self.columns)
 
-    def screen(self) -> None:
-        """Reject the rows that are not finite. It costs one read, which also gives their norms."""
-        self.stack, bad = sound_rows(self.stack)
+    def screen(self, first: FirstRead = None) -> None:
+        """Reject the rows that are not finite."""
+        self.stack, bad = sound_rows(self.stack, first)
         if not bad:
             return
         for key in bad:
@@ -104,9 +105,8 @@ class Intake:
     def restore(self, row: Source, saturate: bool, trust: str) -> Any:
         """A result in the structure, dtypes and device of one update."""
         layout, spans = self.layout, row.spans()
-        if self.matrix is not None and len(spans) == 1:
-            values = self.result_pieces(row.read(*spans[0])[0], spans[0], saturate)[0][2]
-            return trees.as_kind(copied(values), layout._vector[0].kind)
+        if self.matrix is not None and (vector := self._plain_result(row, spans)) is not None:
+            return vector
         home = _compute.select(layout._device and arrays.holder(layout._device, layout._dtype))
         outputs = [home.empty((s.size,), self.result_dtype(s)) for s in layout._vector]
 
@@ -117,6 +117,20 @@ class Intake:
         row.backend.map(fill, spans)
         values = {slot.path: output for slot, output in zip(layout._vector, outputs, strict=True)}
         return layout._assemble(values | self.buffers(trust))
+
+    def _plain_result(self, row: Source, spans: list[Span]) -> Any:
+        """The short way for one vector on the host. None if it needs more than its type changed."""
+        slot, backend = self.layout._vector[0], self.backend
+        if self.base is not None or backend.device is not None:
+            return None
+        out = np.empty(row.d, self.result_dtype(slot))
+
+        def fill(span: Span) -> bool:
+            return backend.narrow_into(row.read(*span)[0], out[span[0] : span[1]])
+
+        if not (fill(spans[0]) if len(spans) == 1 else all(backend.map(fill, spans))):
+            return None
+        return out if slot.kind == "array" else trees.as_kind(out, slot.kind)
 
     def result_dtype(self, slot: Slot) -> DType:
         return FLOAT64 if self.layout._integral else slot.dtype
@@ -134,8 +148,8 @@ class Intake:
             if slot.path and str(slot.path[-1]).endswith(_VARIANCES) and self._is_variance(slot):
                 exact = exact.clip(min=0)
             dtype = self.result_dtype(slot)
-            values, finite = self.backend.narrowed(exact, dtype)
-            if not finite:
+            values = self.backend.empty((end - first,), dtype)
+            if not self.backend.narrow_into(exact, values):
                 if bool((exact != exact).any()) or not (saturate and arrays.all_finite(exact)):
                     raise NotFiniteError(
                         f"The result is not finite in {dtype}, the dtype of {label(slot.path)}: it "
@@ -143,7 +157,7 @@ class Intake:
                     )
                 limit = arrays.largest(dtype)
                 values = arrays.cast(exact.clip(-limit, limit), dtype)
-            pieces.append((k, first, values))
+            pieces.append((k, first, arrays.cast(values, dtype)))
         return pieces
 
     def buffers(self, trust: str) -> dict[Path, Array]:
@@ -255,15 +269,6 @@ def _own_parts(tree: Any, what: str) -> Parts:
         return trees.take_apart(tree)
     except BadUpdateError as error:
         raise PhalanxError(f"The {what} is not usable: {error}.") from None
-
-
-def sound_rows(stack: Stack) -> tuple[Stack, list[Hashable]]:
-    """The rows whose squared norm is finite, and the ids of the others."""
-    sound = np.isfinite(stack._squares())
-    if np.count_nonzero(sound) == len(sound):
-        return stack, []
-    bad = [key for key, fine in zip(stack.ids or (), sound, strict=True) if not fine]
-    return (stack.take(sound) if sound.any() else stack), bad
 
 
 def summarise(rejected: Mapping[Hashable, str]) -> str:

@@ -17,7 +17,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from phalanx._compute import geometric, passes, sources
+from phalanx._compute import geometric, neighbors, passes, sources
 from phalanx._compute.base import Backend, Mixing, Window
 from phalanx._compute.sources import Dense, Source
 from phalanx._compute.spectral import top_direction
@@ -61,9 +61,8 @@ class Stack:
     _explain = False
     _parent: "tuple[Stack, Trace] | None" = None
     """The stack that this one was made from, and how shares of these rows become shares of its."""
-    _known: dict[str, Any] | None = None
+    _known: dict[Any, Any] | None = None
     """Results to reuse. A user's stack keeps none, since its array may change between calls."""
-    _changed: "tuple[Stack, Indices] | None" = None
 
     def __init__(
         self,
@@ -196,8 +195,29 @@ class Stack:
 
     def squared_distances(self) -> Floats:
         """The n × n squared distances between rows, from direct float64 differences."""
-        distances: Floats = self._once("pairs", self._pairs)
+        distances: Floats = self._once("pairs", lambda: passes.pairs(self._source))
         return distances
+
+    def nearest(self, count: int) -> Indices:
+        """The positions of each row's `count` nearest rows, itself included, in rising order. Ties
+        go to the lowest. It decides as `squared_distances` would, in less time.
+
+        >>> Stack(np.array([[0.0], [5.0], [1.0]])).nearest(2).tolist()
+        [[0, 2], [1, 2], [0, 2]]
+        """
+        if not 1 <= count <= len(self):
+            raise PhalanxError(f"{len(self)} rows have no {count} nearest.")
+        return self._neighbors().nearest(count)
+
+    def nearest_sums(self, count: int, settled: int = 1) -> Floats:
+        """Each row's sum of squared distances to its `count` nearest others. For float32 rows the
+        sums are right to five digits or more, but the `settled` lowest, and their order, are always
+        those of `squared_distances`."""
+        if not (0 <= count < len(self) and settled >= 0):
+            raise PhalanxError(
+                f"{len(self)} rows have no {settled} lowest sums over {count} others."
+            )
+        return self._neighbors().sums(count, settled)
 
     def cosine_distances(self) -> Floats:
         """1 - cosine, n × n, from differences of unit vectors, which keeps small angles exact. A
@@ -226,7 +246,8 @@ class Stack:
     def weiszfeld(self, nu: float, tolerance: float, steps: int) -> tuple[Floats, int]:
         """The rows' weights in their geometric median, and the steps taken. Each step weighs a row
         by 1 / max(`nu`, its distance), starting from the coordinate-wise median."""
-        return geometric.weiszfeld(self._source, self._scale(), nu, tolerance, steps)
+        median = (self._known or {}).get(passes.median_window(len(self)))
+        return geometric.weiszfeld(self._source, median, self._scale(), nu, tolerance, steps)
 
     def mean(self, weights: ArrayLike | None = None) -> Array:
         """The mean row, weighted if weights are given."""
@@ -305,9 +326,9 @@ class Stack:
                 f"Expected one vector of {shape[1]} numbers, or one for each of {shape[0]} rows, "
                 f"not shape {tuple(vectors.shape)}."
             )
-        others = Dense(self.xp.broadcast_to(vectors, shape), self._backend)
-        stack = self._derive(sources.Replaced(self._source, chosen, others), self.ids)
-        stack._changed = self, chosen
+        others = Dense(vectors.reshape(-1, shape[1]), self._backend)
+        source = sources.Replaced(self._source, chosen, others, self._known)
+        stack = self._derive(source, self.ids)
         if self._known and "squares" in self._known:
             stack._known = {"squares": self._known["squares"].copy()}
             stack._known["squares"][chosen] = passes.squares(others)
@@ -379,6 +400,8 @@ class Stack:
                 f"{len(self)} rows have no ranks {low} to {high - 1} with {nearest} nearest."
             )
         window = Window(int(low), int(high), int(nearest))
+        if self._known and window in self._known and not self._explain:
+            return self._derive(self._known[window], None)
         row = sources.WindowMean(self._source, window, self._explain)
         return self._derive(row, None, lambda _: row.kept())
 
@@ -426,16 +449,14 @@ class Stack:
         squares: Floats = self._once("squares", lambda: passes.squares(self._source))
         return squares
 
-    def _pairs(self) -> Floats:
-        if self._changed is None:
-            return passes.pairs(self._source)
-        original, changed = self._changed
-        same = np.delete(np.arange(len(self)), changed)
-        order = np.concatenate([same, changed])
-        matrix = passes.pairs(self._source.take(order), start=len(same))
-        matrix[: len(same), : len(same)] = original.squared_distances()[same][:, same]
-        back = np.argsort(order)
-        return matrix[back][:, back]
+    def _estimates(self) -> Floats:
+        estimates: Floats = self._once("rough", lambda: passes.pairs(self._source, rough=True))
+        return estimates
+
+    def _neighbors(self) -> neighbors.Neighbors:
+        if neighbors.estimable(self._source) and not (matrix := self._estimates()).trace():
+            return neighbors.Neighbors(self._source, matrix, rough=True)
+        return neighbors.Neighbors(self._source, self.squared_distances(), rough=False)
 
     def _gram(self) -> Floats:
         gram: Floats = self._once("gram", lambda: passes.gram(self._source, self._scale()))

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from phalanx._core import seeds
-from phalanx._updates.intake import sound_rows
+from phalanx._updates.screening import sound_rows
 from phalanx._updates.stack import Stack
 from phalanx.rules import Chain, State
 from phalanx.rules._defend import Outcome, Supplies, defend

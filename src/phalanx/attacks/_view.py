@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from phalanx._core import seeds
+from phalanx._core import arrays, seeds
 from phalanx._core.arrays import Array, Indices
 from phalanx._updates.stack import Stack
 from phalanx.attacks._probe import Probe
@@ -63,7 +63,8 @@ class Scene:
         return source.backend.xp.broadcast_to(vectors, shape)
 
     def attacked(self, vectors: Array) -> Stack:
-        return self.clean.replaced(self.rows, self.as_sent(vectors))
+        sent = self.as_sent(vectors)
+        return self.clean.replaced(self.rows, sent[0] if arrays.repeats_one_row(sent) else sent)
 
 
 class View:

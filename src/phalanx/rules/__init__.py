@@ -1,6 +1,8 @@
 """Defences and the stages that go before them, and the base classes for your own."""
 
+from phalanx._compute.neighbors import krum_scores
 from phalanx._core.arrays import Array, Floats
+from phalanx._updates.screening import FirstRead
 from phalanx._updates.stack import clip_factors
 from phalanx.rules._base import Rule, Stage, Unconditional
 from phalanx.rules._chain import Chain, chain
@@ -23,7 +25,7 @@ from phalanx.rules._fltrust import FLTrust
 from phalanx.rules._foolsgold import FoolsGold
 from phalanx.rules._geometric_median import GeometricMedian
 from phalanx.rules._hadamard import Hadamard
-from phalanx.rules._krum import Krum, MultiKrum, krum_scores
+from phalanx.rules._krum import Krum, MultiKrum
 from phalanx.rules._mean import Mean, Sum
 from phalanx.rules._monna import MoNNA
 from phalanx.rules._nnm import NNM
@@ -55,6 +57,7 @@ __all__ = [
     "DnC",
     "FLDetector",
     "FLTrust",
+    "FirstRead",
     "Floats",
     "FoolsGold",
     "GeometricMedian",

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from phalanx._core.arrays import Array
 from phalanx._core.component import Component, is_builtin
+from phalanx._updates.screening import FirstRead
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError
 from phalanx.rules._results import as_row, as_stack
@@ -51,6 +52,11 @@ class Link(Component):
                 f"of {self.max_rows:,}. Put bucketing first, or use a coordinate rule such as "
                 "median or trimmed_mean."
             )
+
+    def reads_first(self, n: int, f: int) -> FirstRead:
+        """A hint, for speed alone: what this asks of the stack first, so that the same read can
+        show the updates to be finite. It is "nearest", or the `low` and `high` of `ranked`."""
+        return None
 
     def memory_needed(self, n: int, d: int) -> int:
         """About how many bytes this holds at once, besides a few blocks."""

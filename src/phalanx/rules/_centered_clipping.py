@@ -44,4 +44,4 @@ class CenteredClipping(Rule, name="centered_clipping"):
             centre, credit = pulled, rest * credit + pulls / n
         measurements = {"tau": tau, "clipped": int((pulls < 1).sum())}
         assert centre is not None
-        return Step(Stack(centre[None]), {"centre": centre}, measurements, influence=credit)
+        return Step(centre, {"centre": centre}, measurements, influence=credit)

@@ -5,7 +5,7 @@ import math
 from pydantic import PositiveFloat, PositiveInt
 
 from phalanx import Stack
-from phalanx.rules import Rule, Selection
+from phalanx.rules import FirstRead, Rule, Selection
 
 
 class GeometricMedian(Rule, name="geometric_median"):
@@ -24,6 +24,9 @@ class GeometricMedian(Rule, name="geometric_median"):
     tolerance: PositiveFloat = 1e-6
     needs_f = False
     promise = "proven bound"
+
+    def reads_first(self, n: int, f: int) -> FirstRead:
+        return (n - 1) // 2, n // 2 + 1
 
     def select(self, stack: Stack, f: int) -> Selection:
         weights, steps = stack.weiszfeld(self.nu, self.tolerance, self.steps)

@@ -3,20 +3,10 @@
 import math
 from typing import Literal
 
-import numpy as np
 from pydantic import PositiveInt
 
 from phalanx import Stack
-from phalanx.rules import Floats, Round, Rule, Selection, State, Step
-
-_LARGEST = float(np.finfo(np.float64).max)
-
-
-def krum_scores(distances: Floats, neighbors: int) -> Floats:
-    """From n × n distances, each row's sum over its nearest others. Its own, 0, sorts first."""
-    nearest = np.minimum(distances, _LARGEST / len(distances))  # Or the sum would overflow.
-    nearest.sort(axis=1)
-    return np.asarray(np.add.reduce(nearest[:, 1 : neighbors + 1], axis=1))
+from phalanx.rules import FirstRead, Round, Rule, Selection, State, Step
 
 
 class _Scored(Rule):
@@ -32,13 +22,16 @@ class _Scored(Rule):
         fixed = isinstance(self.neighbors, int)
         return "n ≥ 2f + 3" + (f" and n > neighbors = {self.neighbors}" if fixed else "")
 
+    def reads_first(self, n: int, f: int) -> FirstRead:
+        return "nearest"
+
     def _count(self, n: int, f: int) -> int:
         if isinstance(self.neighbors, int):
             return self.neighbors
         return n - f - (2 if self.neighbors == "n-f-2" else 1)
 
     def _best(self, stack: Stack, f: int, keep: int) -> tuple[Selection, list[object]]:
-        scores = krum_scores(stack.squared_distances(), self._count(len(stack), f))
+        scores = stack.nearest_sums(self._count(len(stack), f), keep)
         ids = stack.ids or range(len(stack))
         winners = [ids[i] for i in scores.argsort(kind="stable")[:keep].tolist()]
         return Selection.lowest(scores, keep), winners

@@ -1,9 +1,7 @@
 """Nearest-neighbour mixing, which makes honest updates more alike."""
 
-import numpy as np
-
 from phalanx import Stack
-from phalanx.rules import Stage
+from phalanx.rules import FirstRead, Stage
 
 
 class NNM(Stage, name="nnm"):
@@ -19,10 +17,11 @@ class NNM(Stage, name="nnm"):
     streams = True
     max_rows = 10_000
 
+    def reads_first(self, n: int, f: int) -> FirstRead:
+        return "nearest"
+
     def transform(self, stack: Stack, f: int) -> Stack:
-        n, distances = len(stack), stack.squared_distances()
-        np.fill_diagonal(distances, -1.0)
-        mixed = stack.averaged(distances.argsort(kind="stable")[:, : n - f])
+        mixed = stack.averaged(stack.nearest(len(stack) - f))
         mixed.ids = stack.ids
         return mixed
 

@@ -3,7 +3,7 @@
 import math
 
 from phalanx import Stack
-from phalanx.rules import Round, Rule, State, Step
+from phalanx.rules import FirstRead, Round, Rule, State, Step
 
 
 class Median(Rule, name="median"):
@@ -18,6 +18,9 @@ class Median(Rule, name="median"):
     needs_f = False
     promise = "proven bound"
     streams = True
+
+    def reads_first(self, n: int, f: int) -> FirstRead:
+        return (n - 1) // 2, n // 2 + 1
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         return Step(stack.ranked((len(stack) - 1) // 2, len(stack) // 2 + 1))
@@ -39,6 +42,9 @@ class TrimmedMean(Rule, name="trimmed_mean"):
 
     promise = "proven bound"
     streams = True
+
+    def reads_first(self, n: int, f: int) -> FirstRead:
+        return f, n - f
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         return Step(stack.ranked(round.f, len(stack) - round.f))

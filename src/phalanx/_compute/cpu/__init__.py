@@ -7,8 +7,8 @@ import numpy as np
 
 from phalanx._compute import threads
 from phalanx._compute.base import Backend, Mixing, Sums, Window
-from phalanx._compute.cpu import linear, ranks
-from phalanx._compute.cpu.simd import LANES, TILE_COLUMNS, TILE_ROWS
+from phalanx._compute.cpu import groups, linear, pairs, ranks
+from phalanx._compute.cpu.simd import LANES
 from phalanx._compute.networks import MAX_NETWORK, loading, program
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT64, Array, DType, Floats, Indices
@@ -16,6 +16,7 @@ from phalanx._core.arrays import FLOAT64, Array, DType, Floats, Indices
 T = TypeVar("T")
 R = TypeVar("R")
 _LIKE = {np.dtype(code): np.empty(0, code) for code in ("f4", "f8", "i1", "u1", "i2", "u2", "i4")}
+_FEW = 4
 _NO_GROUPS = np.empty(0, np.int64)
 _NOTHING = _LIKE[FLOAT64]
 
@@ -54,8 +55,12 @@ def _vector(value: Array) -> Floats:
     return vector if vector.flags.writeable else vector.copy()
 
 
-def _round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
+def _shared(mixing: Mixing) -> Any:
+    """The plan for means of groups that overlap; None for any other mixing."""
+    if "shared" not in mixing.plans:
+        plain = mixing.rows.size > 2 * mixing.inputs and groups.is_mask(mixing.matrix)
+        mixing.plans["shared"] = groups.plan(mixing.matrix) if plain else None
+    return mixing.plans["shared"]
 
 
 class CpuBackend(Backend):
@@ -64,6 +69,7 @@ class CpuBackend(Backend):
     wide = FLOAT64
     block_values = 1 << 19
     tile_values = 1 << 21
+    rough_error = pairs.ROUGH_ERROR
 
     def map(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return threads.parallel_map(function, items)
@@ -109,36 +115,43 @@ class CpuBackend(Backend):
 
     def mix(self, block: Rows, mixing: Mixing) -> Array:
         outputs, each = mixing.rows.shape
-        if outputs < TILE_ROWS or each <= max(4, mixing.inputs // 4):
+        if outputs < _FEW or each < _FEW or (plan := _shared(mixing)) is None:
             out = np.empty((outputs, block.width))
-            parts = mixing.rows, mixing.weights, mixing.divisors
-            linear.mix_sparse(block.addresses, block.like, *parts, out)
+            linear.mix_sparse(*block[:2], mixing.rows, mixing.weights, mixing.divisors, out)
             return out
-        whole = np.arange(_round_up(outputs, TILE_ROWS)) % outputs
-        out = np.empty((len(whole), _round_up(block.width, TILE_COLUMNS * LANES) + LANES))
-        tiled = mixing.matrix[whole], mixing.divisors[whole]
-        linear.mix_dense(block.addresses, block.like, *tiled, block.width, out)
-        return out[:outputs, : block.width]
+        out = np.empty((outputs, -(-block.width // groups.COLUMNS) * groups.COLUMNS + LANES))
+        groups.means(*block[:3], plan, mixing.divisors, out)
+        return out[:, : block.width]
+
+    def mix_into(self, block: Rows, mixing: Mixing, out: Array) -> None:
+        if len(out) > 1:
+            return super().mix_into(block, mixing, out)
+        linear.mix_sparse(*block[:2], mixing.rows, mixing.weights, mixing.divisors, out)
+        return None
 
     def window_mean(self, block: Rows, window: Window, kept: Floats | None = None) -> Array:
-        n, ordered = len(block.addresses), block
-        if n > MAX_NETWORK:
-            ordered = self.wrap(np.sort(self.dense(block, block.like.dtype), axis=0))
-            steps = loading(n)
-        else:
-            steps = program(n, None if window.nearest else window[:2])
-        out = np.empty(block.width)
-        tally = _NOTHING if kept is None else kept
-        ranks.window_mean(
-            block.addresses, block.like, ordered.addresses, steps, *window, tally, out
+        self._window_mean(
+            block, window, _NOTHING if kept is None else kept, out := np.empty(block.width)
         )
         return out
 
-    def narrowed(self, values: Array, dtype: DType) -> tuple[Array, bool]:
-        if dtype not in _LIKE:
-            return super().narrowed(values, dtype)
-        out = np.empty(len(values), dtype)
-        return out, linear.narrow(_vector(values), out)
+    def checked_window_mean(self, block: Rows, window: Window, out: Array) -> bool:
+        return self._window_mean(block, window, _NOTHING, out)
+
+    def _window_mean(self, block: Rows, window: Window, kept: Floats, out: Floats) -> bool:
+        n, ordered = len(block.addresses), block
+        if n > MAX_NETWORK:
+            ordered, steps = self.wrap(np.sort(self.dense(block, block.like.dtype), 0)), loading(n)
+        else:
+            steps = program(n, None if window.nearest else window[:2])
+        finite: bool = ranks.window_mean(*block[:2], ordered.addresses, steps, *window, kept, out)
+        return finite
+
+    def narrow_into(self, values: Array, out: Array) -> bool:
+        if out.dtype not in _LIKE:
+            return super().narrow_into(values, out)
+        finite: bool = linear.narrow(_vector(values), out)
+        return finite
 
     def exact(self, value: Array) -> Array:
         return self.asarray(value)
@@ -165,8 +178,16 @@ class CpuBackend(Backend):
     def add_dots(self, block: Rows, vector: Array, out: Floats) -> None:
         linear.add_dots(block.addresses, block.like, _vector(vector), out)
 
-    def add_pairs(self, block: Rows, start: int, out: Floats) -> None:
-        linear.add_pairs(block.addresses, block.like, block.width, _NOTHING, 1.0, start, out)
+    def add_pairs(self, block: Rows, start: int, out: Floats, rough: bool = False) -> None:
+        precision = block.like if rough else _NOTHING
+        pairs.add_pairs(*block[:3], _NOTHING, 1.0, start, precision, out)
+
+    def add_listed_pairs(self, block: Rows, listed: Indices, out: Floats) -> None:
+        pairs.add_listed(*block[:3], listed, out)
+
+    def mirrored(self, matrix: Floats) -> Floats:
+        pairs.mirror(matrix)
+        return matrix
 
     def add_gram(self, block: Rows, centre: Array, scale: float, out: Floats) -> None:
-        linear.add_pairs(block.addresses, block.like, block.width, _vector(centre), scale, 0, out)
+        pairs.add_pairs(*block[:3], _vector(centre), scale, 0, _NOTHING, out)

@@ -1,4 +1,4 @@
-"""Kernels for norms, distances, products and mixtures of rows. All sums are in float64.
+"""Kernels for norms, products and mixtures of rows. All sums are in float64.
 
 A kernel takes `rows`, the address of each row's first value, and `like`, an empty array of their
 type. Rows that live apart, such as one leaf of many state dicts, are thus read in place.
@@ -10,11 +10,9 @@ import numpy as np
 
 from phalanx._compute.cpu import simd
 from phalanx._compute.cpu.jit import kernel
-from phalanx._compute.cpu.simd import LANES, TILE_COLUMNS, TILE_ROWS, at, pointer
+from phalanx._compute.cpu.simd import UNROLL, at, pointer
 from phalanx._core.arrays import Floats, Indices
 
-_UNROLL = 4 * LANES
-_L2_VALUES = 1 << 15
 _L1_VALUES = 2048
 
 
@@ -30,8 +28,8 @@ def scratch(size: int, like: Any) -> Any:
 def add_norms(rows: Indices, like: Any, width: int, out: Floats) -> None:
     for i in range(len(rows)):
         x = pointer(rows[i], like)
-        total = simd.sum_squares(width // _UNROLL, x)
-        for j in range(width - width % _UNROLL, width):
+        total = simd.sum_squares(width // UNROLL, x)
+        for j in range(width - width % UNROLL, width):
             total += np.float64(x[j]) * np.float64(x[j])
         out[i] += total
 
@@ -41,8 +39,8 @@ def add_gaps(rows: Indices, like: Any, point: Floats, scale: float, out: Floats)
     width = len(point)
     for i in range(len(rows)):
         x = pointer(rows[i], like)
-        total = simd.sum_gaps(width // _UNROLL, x, at(point, 0), scale)
-        for j in range(width - width % _UNROLL, width):
+        total = simd.sum_gaps(width // UNROLL, x, at(point, 0), scale)
+        for j in range(width - width % UNROLL, width):
             gap = (x[j] - point[j]) * scale
             total += gap * gap
         out[i] += total
@@ -53,62 +51,10 @@ def add_dots(rows: Indices, like: Any, vector: Floats, out: Floats) -> None:
     width = len(vector)
     for i in range(len(rows)):
         x = pointer(rows[i], like)
-        total = simd.sum_products(width // _UNROLL, x, at(vector, 0))
-        for j in range(width - width % _UNROLL, width):
+        total = simd.sum_products(width // UNROLL, x, at(vector, 0))
+        for j in range(width - width % UNROLL, width):
             total += x[j] * vector[j]
         out[i] += total
-
-
-@kernel
-def add_pairs(
-    rows: Indices, like: Any, width: int, centre: Floats, scale: float, start: int, out: Floats
-) -> None:
-    """Squared distances if `centre` is empty, and otherwise the Gram matrix around it.
-
-    Every pair is summed in the same order, so copies of a row tie exactly.
-    """
-    n, gram = len(rows), len(centre) > 0
-    padded = -(-len(out) // TILE_ROWS) * TILE_ROWS
-    columns = min(max(_L2_VALUES // padded // 64 * 64, 128), 512, -(-width // LANES) * LANES)
-    stride = columns + LANES  # Not a power of two, or the rows would share cache sets.
-    tile = scratch(padded * stride, out)
-    sums = np.zeros(padded * padded)
-    tiles = max(1, (padded - start) // TILE_ROWS * (padded + start) // TILE_COLUMNS // 2)
-    lines = -(-columns * like.itemsize // 64)
-    burst = n * lines // tiles + 1
-    for lo in range(0, width, columns):
-        used = min(columns, width - lo)
-        steps = -(-used // LANES)
-        middle, whole = at(centre, lo), used // LANES
-        for i in range(n):
-            x, into = pointer(rows[i] + lo * like.itemsize, like), at(tile, i * stride)
-            if gram:
-                simd.widen(x, into, whole, middle, scale)
-            else:
-                simd.widen(x, into, whole)
-            for j in range(whole * LANES, steps * LANES):
-                into[j] = 0.0 if j >= used else (x[j] - middle[j]) * scale if gram else x[j]
-        if gram:
-            origin = at(tile, n * stride)
-            for j in range(used):
-                origin[j] = -middle[j] * scale
-            for j in range(used, steps * LANES):
-                origin[j] = 0.0
-        row, line = 0, 0
-        for i in range(start - start % TILE_ROWS, padded, TILE_ROWS):
-            for j in range(0, i + TILE_ROWS, TILE_COLUMNS):
-                for _ in range(burst):  # Fetch the next columns meanwhile.
-                    if row < n:
-                        simd.prefetch(rows[row] + (lo + columns) * like.itemsize + 64 * line)
-                        row, line = (row + 1, 0) if line + 1 == lines else (row, line + 1)
-                a, b = at(tile, i * stride), at(tile, j * stride)
-                if gram:
-                    simd.product_tile(a, b, stride, steps, at(sums, i * padded + j), padded)
-                else:
-                    simd.distance_tile(a, b, stride, steps, at(sums, i * padded + j), padded)
-    for i in range(start, len(out)):
-        for j in range(i + 1):
-            out[i, j] += sums[i * padded + j]
 
 
 @kernel
@@ -163,28 +109,6 @@ def mix_sparse(
             for j in range(used):
                 into[j] = total[j] / divisor
     buffer[0] = 0.0  # Keeps the buffer alive for as long as the pointer into it is used.
-
-
-@kernel
-def mix_dense(
-    rows: Indices, like: Any, weights: Floats, divisors: Floats, width: int, out: Any
-) -> None:
-    """A matrix product in register tiles. `weights`, `divisors` and `out` hold whole tiles."""
-    n, columns, stride = len(rows), TILE_COLUMNS * LANES, out.shape[1]
-    tile = scratch(n * columns, weights)
-    for lo in range(0, width, columns):
-        for k in range(n):
-            x, into = pointer(rows[k] + lo * like.itemsize, like), at(tile, k * columns)
-            for ahead in range(0, columns * like.itemsize, 64):
-                simd.prefetch(rows[k] + (lo + 4 * columns) * like.itemsize + ahead)
-            if lo + columns <= width:
-                simd.widen(x, into, TILE_COLUMNS)
-            else:
-                for j in range(width - lo):
-                    into[j] = x[j]
-        for i in range(0, len(weights), TILE_ROWS):
-            target = at(out, i * stride + lo)
-            simd.mix_tile(at(weights, i * n), at(tile, 0), n, at(divisors, i), target, stride)
 
 
 @kernel

@@ -19,6 +19,8 @@ LANES = 8 if _AVX512 else 4
 TILE_ROWS = 4
 TILE_COLUMNS = 4 if _AVX512 else 2
 """A register tile is TILE_ROWS × TILE_COLUMNS accumulators; it must leave registers to spare."""
+UNROLL = 4 * LANES
+"""How many values one step of a sum along a row takes."""
 MOMENT_ROWS = 8
 """How many rows are summed in registers before the sums are stored."""
 
@@ -84,6 +86,12 @@ def _load_wide(builder: Any, base: Any, offset: Any) -> Any:
     return loaded if vector == _WIDE else builder.fpext(loaded, _WIDE)
 
 
+def _register(base: Any) -> Any:
+    """The vector of the values that `base` points to."""
+    element = base.type.pointee
+    return ir.VectorType(element, LANES if element == ir.DoubleType() else 2 * LANES)
+
+
 def _splat(builder: Any, value: Any, vector: Any = _WIDE) -> Any:
     first = builder.insert_element(vector(None), value, _INT32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INT32, vector.count)(None))
@@ -105,13 +113,7 @@ def _multiply_add(builder: Any, a: Any, b: Any, slot: Any) -> None:
 
 
 def _total(builder: Any, vector: Any) -> Any:
-    lanes = LANES
-    while lanes > 1:
-        lanes //= 2
-        mask = ir.VectorType(_INT32, lanes)
-        halves = [mask(list(range(first, first + lanes))) for first in (0, lanes)]
-        vector = builder.fadd(*(builder.shuffle_vector(vector, vector, half) for half in halves))
-    return builder.extract_element(vector, _INT32(0))
+    return builder.extract_element(_totals(builder, [vector]), _INT32(0))
 
 
 def _prefetch(builder: Any, address: Any) -> None:
@@ -126,13 +128,13 @@ prefetch = _instruction(types.void)(_prefetch)
 
 
 def _row_sum(operands: Callable[..., tuple[Any, Any]]) -> Any:
-    """A sum of products along a row, over `steps` × 4 vectors."""
+    """A sum of products along a row, over `steps` × UNROLL values."""
 
     def row_sum(builder: Any, steps: Any, row: Any, *others: Any) -> Any:
         slots = _accumulators(builder, 4)
         with cgutils.for_range(builder, steps) as loop:
             for k, slot in enumerate(slots):
-                offset = _index(builder, (loop.index, 4 * LANES), (_INT64(k), LANES))
+                offset = _index(builder, (loop.index, UNROLL), (_INT64(k), LANES))
                 x = _load_wide(builder, row, offset)
                 _multiply_add(builder, *operands(builder, x, offset, *others), slot)
         a, b, c, d = map(builder.load, slots)
@@ -151,27 +153,63 @@ sum_gaps = _row_sum(_gap)
 sum_products = _row_sum(lambda builder, x, offset, other: (x, _load_wide(builder, other, offset)))
 
 
+def _totals(builder: Any, vectors: list[Any]) -> Any:
+    """Each vector's sum, as one vector. All are added in the same order, two vectors at a time."""
+    sums, lanes = len(vectors), vectors[0].type.count
+    while lanes > 1:
+        joined = []
+        for a, b in zip(vectors[::2], vectors[1::2] or vectors, strict=True):
+            every = range(a.type.count * min(len(vectors), 2))
+            halves = ([k for k in every if k % lanes * 2 // lanes == side] for side in (0, 1))
+            masks = (ir.VectorType(_INT32, len(half))(half) for half in halves)
+            joined.append(builder.fadd(*(builder.shuffle_vector(a, b, mask) for mask in masks)))
+        vectors, lanes = joined, lanes // 2
+    assert vectors[0].type.count == sums
+    return vectors[0]
+
+
 def _pair_tile(difference: bool) -> Any:
-    """Add to a tile of `out` the products, or squared differences, of rows of `a` and `b`."""
+    """Add to a tile of `out` the products, or squared differences, of rows of `a` and `b`. Each
+    step also prefetches from two addresses, which move on by `pace` bytes."""
 
     def pair_tile(
-        builder: Any, a: Any, b: Any, stride: Any, steps: Any, out: Any, out_stride: Any
+        builder: Any, a: Any, b: Any, stride: Any, steps: Any, out: Any, gap: Any, *fetch: Any
     ) -> None:
-        pairs = [(i, j) for j in range(TILE_COLUMNS) for i in range(TILE_ROWS)]
-        slots = dict(zip(pairs, _accumulators(builder, len(pairs)), strict=True))
+        vector, (*streams, pace) = _register(a), fetch
+        slots = [_accumulators(builder, TILE_COLUMNS, vector) for _ in range(TILE_ROWS)]
         with cgutils.for_range(builder, steps) as loop:
-            offsets = [_index(builder, (stride, k), (loop.index, LANES)) for k in range(TILE_ROWS)]
-            left = [_load_wide(builder, a, offset) for offset in offsets]
-            right = [_load_wide(builder, b, offset) for offset in offsets[:TILE_COLUMNS]]
-            for (i, j), slot in slots.items():
-                x, y = (builder.fsub(left[i], right[j]),) * 2 if difference else (left[i], right[j])
-                _multiply_add(builder, x, y, slot)
-        for (i, j), slot in slots.items():
-            place = builder.gep(out, [_index(builder, (out_stride, i), (_INT64(j), 1))])
-            total = _total(builder, builder.load(slot))
-            builder.store(builder.fadd(builder.load(place), total), place)
+
+            def load(base: Any, row: int) -> Any:
+                offset = _index(builder, (stride, row), (loop.index, vector.count))
+                return builder.load(_at(builder, base, offset, vector), align=1)
+
+            for stream in streams:
+                _prefetch(builder, builder.add(stream, builder.mul(loop.index, pace)))
+            right = [load(b, j) for j in range(TILE_COLUMNS)]
+            for i, row in enumerate(slots):
+                left = load(a, i)
+                for other, slot in zip(right, row, strict=True):
+                    x, y = (builder.fsub(left, other),) * 2 if difference else (left, other)
+                    _multiply_add(builder, x, y, slot)
+        wide = ir.VectorType(ir.DoubleType(), TILE_COLUMNS)
+        for i, row in enumerate(slots):
+            totals = _totals(builder, list(map(builder.load, row)))
+            totals = totals if totals.type == wide else builder.fpext(totals, wide)
+            place = _at(builder, out, _index(builder, (gap, i)), wide)
+            builder.store(builder.fadd(builder.load(place, align=1), totals), place, align=1)
 
     return _instruction(types.void)(pair_tile)
+
+
+@_instruction(types.float64)
+def distance(builder: Any, a: Any, b: Any, steps: Any) -> Any:
+    """One entry of a float64 `distance_tile`."""
+    (slot,) = _accumulators(builder, 1)
+    with cgutils.for_range(builder, steps) as loop:
+        offset = _index(builder, (loop.index, LANES))
+        gap = builder.fsub(_load_wide(builder, a, offset), _load_wide(builder, b, offset))
+        _multiply_add(builder, gap, gap, slot)
+    return _total(builder, builder.load(slot))
 
 
 distance_tile = _pair_tile(difference=True)
@@ -179,37 +217,18 @@ product_tile = _pair_tile(difference=False)
 
 
 @_instruction(types.void)
-def widen(builder: Any, source: Any, target: Any, steps: Any, *shift: Any) -> None:
-    """Copy `steps` vectors as float64. With (centre, scale), store (source - centre) × scale."""
+def pack(builder: Any, source: Any, target: Any, steps: Any, *shift: Any) -> None:
+    """Copy `steps` vectors of the target's type. With (centre, scale), a float64 target gets
+    (source - centre) × scale."""
+    vector = _register(target)
     with cgutils.for_range(builder, steps) as loop:
-        offset = _index(builder, (loop.index, LANES))
-        x = _load_wide(builder, source, offset)
-        x = _gap(builder, x, offset, *shift)[0] if shift else x
-        builder.store(x, _at(builder, target, offset, _WIDE), align=1)
-
-
-@_instruction(types.void)
-def mix_tile(
-    builder: Any, weights: Any, tile: Any, n: Any, divisors: Any, out: Any, stride: Any
-) -> None:
-    """`out` = `weights` (TILE_ROWS × n) × `tile` (n × TILE_COLUMNS vectors) / `divisors`."""
-    slots = [_accumulators(builder, TILE_COLUMNS) for _ in range(TILE_ROWS)]
-    with cgutils.for_range(builder, n) as loop:
-        first = (loop.index, TILE_COLUMNS * LANES)
-        values = [
-            _load_wide(builder, tile, _index(builder, first, (_INT64(j), LANES)))
-            for j in range(TILE_COLUMNS)
-        ]
-        for i, row in enumerate(slots):
-            weight = builder.load(builder.gep(weights, [_index(builder, (n, i), (loop.index, 1))]))
-            for value, slot in zip(values, row, strict=True):
-                _multiply_add(builder, _splat(builder, weight), value, slot)
-    for i, row in enumerate(slots):
-        divisor = _splat(builder, builder.load(builder.gep(divisors, [_INT64(i)])))
-        for j, slot in enumerate(row):
-            mean = builder.fdiv(builder.load(slot), divisor)
-            offset = _index(builder, (stride, i), (_INT64(j), LANES))
-            builder.store(mean, _at(builder, out, offset, _WIDE), align=1)
+        offset = _index(builder, (loop.index, vector.count))
+        if vector == _WIDE:
+            x = _load_wide(builder, source, offset)
+            x = _gap(builder, x, offset, *shift)[0] if shift else x
+        else:
+            x = builder.load(_at(builder, source, offset, vector), align=1)
+        builder.store(x, _at(builder, target, offset, vector), align=1)
 
 
 def _add_moments(typing: Any, *given: Any) -> Any:

@@ -20,6 +20,7 @@ from phalanx._compute.cpu.simd import (
     _instruction,
     _load_wide,
     _prefetch,
+    _register,
     _splat,
 )
 from phalanx._compute.networks import BUTTERFLIES, GROUP, STEP, butterfly, network
@@ -46,12 +47,6 @@ def _ordered(builder: Any, a: Any, b: Any) -> tuple[Any, Any]:
     # There a ^ b ^ smaller is one instruction, and need not wait for a unit that compares.
     bits = [builder.bitcast(x, ir.VectorType(_INT64, LANES)) for x in (a, b, smaller)]
     return smaller, builder.bitcast(functools.reduce(builder.xor, bits), a.type)
-
-
-def _register(base: Any) -> Any:
-    """The part of a wire that one register holds."""
-    wire = _wire(base)
-    return ir.VectorType(wire.element, wire.count * 8 * LANES // SORT_BYTES)
 
 
 def _compare(

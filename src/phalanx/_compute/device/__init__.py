@@ -185,7 +185,7 @@ class TorchBackend(Backend):
     def add_dots(self, block: Tensor, vector: Array, out: Floats) -> None:
         out += self._row_sums(self.asarray(block) * vector)
 
-    def add_pairs(self, block: Tensor, start: int, out: Floats) -> None:
+    def add_pairs(self, block: Tensor, start: int, out: Floats, rough: bool = False) -> None:
         with np.errstate(over="ignore"):
             if self.kernels:
                 out += arrays.to_host(self.kernels.pairs(block, start))

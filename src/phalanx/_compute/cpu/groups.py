@@ -1,0 +1,151 @@
+"""Means of many large groups of rows, with the sums that the groups share made once.
+
+The rows are cut into short runs. A run's part in any group is one of few partial sums, so these go
+in a table, and a group adds one entry a run (the method of Arlazarov, Dinic, Kronrod and Faradžev).
+Nothing is subtracted: a group's sum is of its own rows alone, however large the others are.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from phalanx._compute.cpu import simd
+from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.linear import scratch
+from phalanx._compute.cpu.simd import _INT64, _at, _index, _instruction, _splat, at, pointer
+from phalanx._core.arrays import Floats, Indices
+
+COLUMNS = 32
+_ENTRY = ir.VectorType(ir.DoubleType(), COLUMNS)
+_TABLE = 512
+"""About how many entries are made before the groups take their parts, so that they fit a cache."""
+
+
+class Plan(NamedTuple):
+    rows: Indices
+    """In the order of use: a row, and where its `parents` end."""
+    parents: Any
+    """Each new entry of the table is one of these plus the row. Entry 0 is zero."""
+    tables: Indices
+    """For each table, where its rows end, and how many runs it has."""
+    picks: Any
+    """For each table, group and run, the entry to add."""
+
+
+@kernel
+def is_mask(matrix: Floats) -> bool:
+    return bool(((matrix == 0) | (matrix == 1)).all())
+
+
+@kernel
+def plan(mask: Floats) -> Plan:
+    """From a groups × rows mask."""
+    members, (groups, n) = (mask == 1).T.copy(), mask.shape
+    counts = np.array([np.count_nonzero(members[row]) for row in range(n)])
+    order = np.argsort(np.minimum(counts, groups - counts), kind="mergesort")
+    order = order[counts[order] > 0]
+    rows, tables = np.empty((len(order), 2), np.int64), np.empty((len(order), 2), np.int64)
+    parents, picks = np.empty(counts.sum(), np.int32), np.empty(len(order) * groups, np.int32)
+    held = np.zeros((min(len(order), _TABLE), groups), np.int32)
+    child = np.zeros(len(parents) + 1, np.int32)
+    made = first = picked = count = runs = k = 0
+    while k < len(order):
+        own, cost, length = held[runs], groups, 0
+        own[:] = 0
+        while k < len(order):
+            start, inside = made, members[order[k]]
+            for g in range(groups):
+                if inside[g] and child[own[g]] == 0:
+                    parents[made], child[own[g]] = own[g], made - first + 1
+                    made += 1
+            worth = length == 0 or 2 * (made - start) * length <= cost
+            for g in range(groups if worth else 0):
+                own[g] = child[own[g]] if inside[g] else own[g]
+            child[parents[start:made]] = 0
+            if not worth:  # One more row would cost this run more than its rows do on average.
+                made = start
+                break
+            rows[k, 0], rows[k, 1] = order[k], made
+            cost, length, k = cost + 2 * (made - start), length + 1, k + 1
+        runs += 1
+        if made - first >= _TABLE or k == len(order):
+            picks[picked : picked + groups * runs] = held[:runs].T.copy().ravel()
+            tables[count, 0], tables[count, 1] = k, runs
+            picked, count, first, runs = picked + groups * runs, count + 1, made, 0
+    return Plan(rows, parents[:made].copy(), tables[:count].copy(), picks[:picked].copy())
+
+
+def _entry(builder: Any, table: Any, number: Any) -> Any:
+    return _at(builder, table, _index(builder, (number, COLUMNS)), _ENTRY)
+
+
+def _listed(builder: Any, table: Any, numbers: Any, place: Any) -> Any:
+    number = builder.sext(builder.load(builder.gep(numbers, [place])), _INT64)
+    return builder.load(_entry(builder, table, number), align=64)
+
+
+@_instruction(types.void)
+def _extend(builder: Any, table: Any, first: Any, parents: Any, count: Any, row: Any) -> None:
+    """Make `count` entries from `first` on."""
+    x = builder.load(
+        _at(builder, row, _INT64(0), ir.VectorType(row.type.pointee, COLUMNS)), align=1
+    )
+    x = x if x.type == _ENTRY else builder.fpext(x, _ENTRY)
+    with cgutils.for_range(builder, count) as loop:
+        total = builder.fadd(_listed(builder, table, parents, loop.index), x)
+        builder.store(total, _entry(builder, table, builder.add(first, loop.index)), align=64)
+
+
+@_instruction(types.void)
+def _gather(
+    builder: Any, table: Any, picks: Any, count: Any, start: Any, out: Any, *divisor: Any
+) -> None:
+    """`out` = `start` plus `count` entries, over the divisor if there is one."""
+    first = builder.load(_entry(builder, start, _INT64(0)), align=64)
+    slot = cgutils.alloca_once_value(builder, first)
+    with cgutils.for_range(builder, count) as loop:
+        entry = _listed(builder, table, picks, loop.index)
+        builder.store(builder.fadd(builder.load(slot), entry), slot)
+    total = builder.load(slot)
+    total = builder.fdiv(total, _splat(builder, divisor[0], _ENTRY)) if divisor else total
+    builder.store(total, _entry(builder, out, _INT64(0)), align=1)
+
+
+@kernel
+def means(
+    addresses: Indices, like: Any, width: int, plan: Plan, divisors: Floats, out: Floats
+) -> None:
+    """`out` has room for whole tiles of columns."""
+    rows, parents, tables, picks = plan
+    groups, stride = out.shape
+    ends = rows[tables[:, 0] - 1, 1]
+    table = scratch((max(ends[0], np.diff(ends).max() if len(ends) > 1 else 0) + 1) * COLUMNS, out)
+    sums, last = scratch(groups * COLUMNS * (len(ends) > 1), out), np.zeros(COLUMNS, like.dtype)
+    size, zero = COLUMNS * like.itemsize, at(table, 0)
+    for lo in range(0, width, COLUMNS):
+        k = made = picked = 0
+        for t in range(len(tables)):
+            first, runs = made, tables[t, 1]
+            while k < tables[t, 0]:
+                address = addresses[rows[k, 0]] + lo * like.itemsize
+                for line in range(0, size, 64):
+                    simd.prefetch(address + 2 * size + line)
+                x = pointer(address, like)
+                if lo + COLUMNS > width:  # A whole entry would reach past the end of the row.
+                    for j in range(width - lo):
+                        last[j] = x[j]
+                    x = at(last, 0)
+                _extend(zero, made - first + 1, at(parents, made), rows[k, 1] - made, x)
+                made, k = rows[k, 1], k + 1
+            for g in range(groups):
+                own, partial = at(picks, picked + g * runs), at(sums, g * COLUMNS)
+                start = partial if t else zero
+                if t < len(tables) - 1:
+                    _gather(zero, own, runs, start, partial)
+                else:
+                    _gather(zero, own, runs, start, at(out, g * stride + lo), divisors[g])
+            picked += groups * runs
+    table[0] = last[0]  # Keeps them alive for as long as pointers into them are used.
