@@ -170,13 +170,13 @@ class CpuBackend(Backend):
 
     def add_squares(self, block: Rows, point: Array | None, scale: float, out: Floats) -> None:
         if point is None and scale == 1:
-            linear.add_norms(block.addresses, block.like, block.width, out)
+            linear.add_row_sums(*block[:3], _NOTHING, 1.0, linear.SQUARES, out)
         else:
             origin = np.zeros(block.width) if point is None else _vector(point)
-            linear.add_gaps(block.addresses, block.like, origin, scale, out)
+            linear.add_row_sums(*block[:3], origin, scale, linear.GAPS, out)
 
     def add_dots(self, block: Rows, vector: Array, out: Floats) -> None:
-        linear.add_dots(block.addresses, block.like, _vector(vector), out)
+        linear.add_row_sums(*block[:3], _vector(vector), 1.0, linear.PRODUCTS, out)
 
     def add_pairs(self, block: Rows, start: int, out: Floats, rough: bool = False) -> None:
         precision = block.like if rough else _NOTHING

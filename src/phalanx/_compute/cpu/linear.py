@@ -10,10 +10,11 @@ import numpy as np
 
 from phalanx._compute.cpu import simd
 from phalanx._compute.cpu.jit import kernel
-from phalanx._compute.cpu.simd import UNROLL, at, pointer
+from phalanx._compute.cpu.simd import STREAMS, UNROLL, at, pointer
 from phalanx._core.arrays import Floats, Indices
 
 _L1_VALUES = 2048
+SQUARES, GAPS, PRODUCTS = range(3)
 
 
 @kernel
@@ -25,35 +26,40 @@ def scratch(size: int, like: Any) -> Any:
 
 
 @kernel
-def add_norms(rows: Indices, like: Any, width: int, out: Floats) -> None:
-    for i in range(len(rows)):
-        x = pointer(rows[i], like)
-        total = simd.sum_squares(width // UNROLL, x)
-        for j in range(width - width % UNROLL, width):
-            total += np.float64(x[j]) * np.float64(x[j])
-        out[i] += total
+def _looped(rows: Indices, run: int) -> Indices:
+    """Whole sets of streams, the last row filling them up, and then the first set's next `run`
+    bytes: so each set can fetch the one that follows."""
+    padded = -(-len(rows) // STREAMS) * STREAMS
+    looped = np.empty(padded + STREAMS, np.int64)
+    for i in range(len(looped)):
+        looped[i] = rows[min(i, len(rows) - 1)] if i < padded else looped[i - padded] + run
+    return looped
 
 
 @kernel
-def add_gaps(rows: Indices, like: Any, point: Floats, scale: float, out: Floats) -> None:
-    width = len(point)
+def add_row_sums(
+    rows: Indices, like: Any, width: int, vector: Floats, scale: float, kind: int, out: Floats
+) -> None:
+    """Each row's SQUARES, its squared GAPS from `vector` times scale², or its PRODUCTS with it."""
+    looped = _looped(rows, _L1_VALUES * like.itemsize)
+    sums, whole = np.zeros(len(looped)), width - width % UNROLL
+    for lo in range(0, whole, _L1_VALUES):
+        steps, skip = min(_L1_VALUES, whole - lo) // UNROLL, pointer(lo * like.itemsize, like)
+        for i in range(0, len(rows), STREAMS):
+            own, into, other = at(looped, i), at(sums, i), at(vector, lo)
+            if kind == SQUARES:
+                simd.sum_squares(own, skip, steps, into)
+            elif kind == PRODUCTS:
+                simd.sum_products(own, skip, steps, into, other)
+            elif scale == 1:
+                simd.sum_gaps(own, skip, steps, into, other)
+            else:
+                simd.sum_gaps(own, skip, steps, into, other, scale)
     for i in range(len(rows)):
-        x = pointer(rows[i], like)
-        total = simd.sum_gaps(width // UNROLL, x, at(point, 0), scale)
-        for j in range(width - width % UNROLL, width):
-            gap = (x[j] - point[j]) * scale
-            total += gap * gap
-        out[i] += total
-
-
-@kernel
-def add_dots(rows: Indices, like: Any, vector: Floats, out: Floats) -> None:
-    width = len(vector)
-    for i in range(len(rows)):
-        x = pointer(rows[i], like)
-        total = simd.sum_products(width // UNROLL, x, at(vector, 0))
-        for j in range(width - width % UNROLL, width):
-            total += x[j] * vector[j]
+        x, total = pointer(looped[i], like), sums[i]
+        for j in range(whole, width):
+            value = (x[j] - vector[j]) * scale if kind == GAPS else np.float64(x[j])
+            total += value * (vector[j] if kind == PRODUCTS else value)
         out[i] += total
 
 
@@ -87,24 +93,24 @@ def mix_sparse(
     """Mixtures of few rows, or few mixtures: each is one streaming read."""
     width, count = out.shape[1], chosen.shape[1]
     buffer = scratch(min(width, _L1_VALUES), weights)
-    total = at(buffer, 0)
+    total, streamed = at(buffer, 0), count - count % STREAMS
+    looped = np.empty(count + 2 * STREAMS, np.int64)
     for lo in range(0, width, _L1_VALUES):
         used, skip = min(_L1_VALUES, width - lo), lo * like.itemsize
         for i in range(len(chosen)):
+            for k in range(len(looped) if lo == 0 or len(chosen) > 1 else 0):
+                looped[k] = rows[chosen[i, k % count]] + (k >= count) * _L1_VALUES * like.itemsize
             for j in range(used):
                 total[j] = 0.0
-            for k in range(0, count - 3, 4):
-                a = pointer(rows[chosen[i, k]] + skip, like)
-                b = pointer(rows[chosen[i, k + 1]] + skip, like)
-                c = pointer(rows[chosen[i, k + 2]] + skip, like)
-                d = pointer(rows[chosen[i, k + 3]] + skip, like)
-                p, q, r, s = weights[i, k], weights[i, k + 1], weights[i, k + 2], weights[i, k + 3]
-                for j in range(used):
-                    total[j] = total[j] + p * a[j] + q * b[j] + r * c[j] + s * d[j]
-            for k in range(count - count % 4, count):
-                a, p = pointer(rows[chosen[i, k]] + skip, like), weights[i, k]
-                for j in range(used):
-                    total[j] += p * a[j]
+            for k in range(0, streamed, STREAMS):
+                own = at(weights, i * count + k)
+                simd.add_weighted(at(looped, k), pointer(skip, like), used // UNROLL, own, total)
+            for k in range(count):
+                first = used - used % UNROLL if k < streamed else 0
+                x, weight = pointer(looped[k] + skip + first * like.itemsize, like), weights[i, k]
+                rest = at(buffer, first)
+                for j in range(used - first):
+                    rest[j] += weight * x[j]
             into, divisor = at(out, i * width + lo), divisors[i]
             for j in range(used):
                 into[j] = total[j] / divisor

@@ -4,7 +4,7 @@ numba does not notice changes here when it reuses a cached kernel: after editing
 `wires.py`, delete the `__pycache__` folder beside them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -19,8 +19,8 @@ LANES = 8 if _AVX512 else 4
 TILE_ROWS = 4
 TILE_COLUMNS = 4 if _AVX512 else 2
 """A register tile is TILE_ROWS × TILE_COLUMNS accumulators; it must leave registers to spare."""
-UNROLL = 4 * LANES
-"""How many values one step of a sum along a row takes."""
+STREAMS, UNROLL = 4, 2 * LANES
+"""How many rows are read side by side, and how many values of each in one step."""
 MOMENT_ROWS = 8
 """How many rows are summed in registers before the sums are stored."""
 
@@ -127,30 +127,65 @@ def _prefetch(builder: Any, address: Any) -> None:
 prefetch = _instruction(types.void)(_prefetch)
 
 
-def _row_sum(operands: Callable[..., tuple[Any, Any]]) -> Any:
-    """A sum of products along a row, over `steps` × UNROLL values."""
-
-    def row_sum(builder: Any, steps: Any, row: Any, *others: Any) -> Any:
-        slots = _accumulators(builder, 4)
-        with cgutils.for_range(builder, steps) as loop:
-            for k, slot in enumerate(slots):
-                offset = _index(builder, (loop.index, UNROLL), (_INT64(k), LANES))
-                x = _load_wide(builder, row, offset)
-                _multiply_add(builder, *operands(builder, x, offset, *others), slot)
-        a, b, c, d = map(builder.load, slots)
-        return _total(builder, builder.fadd(builder.fadd(a, b), builder.fadd(c, d)))
-
-    return _instruction(types.float64)(row_sum)
+def _rows_at(builder: Any, addresses: Any, skip: Any, count: int) -> list[Any]:
+    """Pointers `skip` bytes after the addresses. `skip` is typed as such a pointer."""
+    starts = (builder.load(builder.gep(addresses, [_INT64(k)])) for k in range(count))
+    offset = builder.ptrtoint(skip, _INT64)
+    return [builder.inttoptr(builder.add(start, offset), skip.type) for start in starts]
 
 
-def _gap(builder: Any, x: Any, offset: Any, point: Any, scale: Any) -> tuple[Any, Any]:
-    gap = builder.fmul(builder.fsub(x, _load_wide(builder, point, offset)), _splat(builder, scale))
+def _sweep(builder: Any, addresses: Any, skip: Any, steps: Any) -> Iterator[tuple[Any, ...]]:
+    """Emit a loop along STREAMS rows that fetches the next STREAMS meanwhile. It gives the half of
+    a step, its offset and each row's vector."""
+    rows = _rows_at(builder, addresses, skip, 2 * STREAMS)
+    with cgutils.for_range(builder, steps) as loop:
+        for half in range(2):
+            offset = _index(builder, (loop.index, UNROLL), (_INT64(half), LANES))
+            line_starts = half == 0 or (LANES == 8 and skip.type.pointee == ir.DoubleType())
+            for row in rows[STREAMS:] if line_starts else ():
+                _prefetch(builder, builder.ptrtoint(builder.gep(row, [offset]), _INT64))
+            yield half, offset, [_load_wide(builder, row, offset) for row in rows[:STREAMS]]
+
+
+def _row_sums(operands: Callable[..., tuple[Any, Any]]) -> Any:
+    """Add to `out` a sum of products along each of STREAMS rows, over `steps` × UNROLL values."""
+
+    def row_sums(builder: Any, addresses: Any, skip: Any, steps: Any, out: Any, *rest: Any) -> None:
+        slots = [_accumulators(builder, STREAMS) for _ in range(2)]
+        for half, offset, values in _sweep(builder, addresses, skip, steps):
+            for x, slot in zip(values, slots[half], strict=True):
+                _multiply_add(builder, *operands(builder, x, offset, *rest), slot)
+        sums = [builder.fadd(*map(builder.load, pair)) for pair in zip(*slots, strict=True)]
+        totals = _totals(builder, sums)
+        place = _at(builder, out, _INT64(0), totals.type)
+        builder.store(builder.fadd(builder.load(place, align=1), totals), place, align=1)
+
+    return _instruction(types.void)(row_sums)
+
+
+def _gap(builder: Any, x: Any, offset: Any, point: Any, *scale: Any) -> tuple[Any, Any]:
+    gap = builder.fsub(x, _load_wide(builder, point, offset))
+    gap = builder.fmul(gap, _splat(builder, scale[0])) if scale else gap
     return gap, gap
 
 
-sum_squares = _row_sum(lambda builder, x, offset: (x, x))
-sum_gaps = _row_sum(_gap)
-sum_products = _row_sum(lambda builder, x, offset, other: (x, _load_wide(builder, other, offset)))
+sum_squares = _row_sums(lambda builder, x, offset: (x, x))
+sum_gaps = _row_sums(_gap)
+sum_products = _row_sums(lambda builder, x, offset, other: (x, _load_wide(builder, other, offset)))
+
+
+@_instruction(types.void)
+def add_weighted(
+    builder: Any, addresses: Any, skip: Any, steps: Any, weights: Any, total: Any
+) -> None:
+    """Add STREAMS rows, each times its weight, to `steps` × UNROLL values of `total`."""
+    own = [_splat(builder, builder.load(builder.gep(weights, [_INT64(k)]))) for k in range(STREAMS)]
+    for _, offset, values in _sweep(builder, addresses, skip, steps):
+        place = _at(builder, total, offset, _WIDE)
+        sums = builder.load(place, align=1)
+        for weight, x in zip(own, values, strict=True):
+            sums = builder.fadd(sums, builder.fmul(weight, x))
+        builder.store(sums, place, align=1)
 
 
 def _totals(builder: Any, vectors: list[Any]) -> Any:
@@ -177,6 +212,9 @@ def _pair_tile(difference: bool) -> Any:
     ) -> None:
         vector, (*streams, pace) = _register(a), fetch
         slots = [_accumulators(builder, TILE_COLUMNS, vector) for _ in range(TILE_ROWS)]
+        places = [builder.gep(out, [_index(builder, (gap, i))]) for i in range(TILE_ROWS)]
+        for place in places:
+            _prefetch(builder, builder.ptrtoint(place, _INT64))
         with cgutils.for_range(builder, steps) as loop:
 
             def load(base: Any, row: int) -> Any:
@@ -192,10 +230,10 @@ def _pair_tile(difference: bool) -> Any:
                     x, y = (builder.fsub(left, other),) * 2 if difference else (left, other)
                     _multiply_add(builder, x, y, slot)
         wide = ir.VectorType(ir.DoubleType(), TILE_COLUMNS)
-        for i, row in enumerate(slots):
+        for start, row in zip(places, slots, strict=True):
             totals = _totals(builder, list(map(builder.load, row)))
             totals = totals if totals.type == wide else builder.fpext(totals, wide)
-            place = _at(builder, out, _index(builder, (gap, i)), wide)
+            place = builder.bitcast(start, wide.as_pointer())
             builder.store(builder.fadd(builder.load(place, align=1), totals), place, align=1)
 
     return _instruction(types.void)(pair_tile)
@@ -238,9 +276,7 @@ def _add_moments(typing: Any, *given: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
         addresses, skip, width, *totals = cgutils.unpack_tuple(builder, packed[0])
-        starts = [builder.load(builder.gep(addresses, [_INT64(k)])) for k in range(MOMENT_ROWS)]
-        offset = builder.ptrtoint(skip, _INT64)
-        rows = [builder.inttoptr(builder.add(start, offset), skip.type) for start in starts]
+        rows = _rows_at(builder, addresses, skip, MOMENT_ROWS)
         convert = builder.fpext
         if isinstance(element, types.Integer):
             convert = builder.sitofp if element.signed else builder.uitofp
