@@ -164,8 +164,11 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
 
 @pytest.mark.parametrize("d", [2, 3000])
 @pytest.mark.parametrize("steps", [1, 3, 100])
-def test_the_geometric_median_takes_the_same_steps_by_passes_and_in_the_span(backend, d, steps):
+def test_the_geometric_median_takes_the_same_steps_by_passes_and_in_the_span(
+    backend, d, steps, monkeypatch
+):
     """With this many rows it starts by passes; in two dimensions it is slow, and changes over."""
+    monkeypatch.setattr(phalanx._compute.geometric, "_OVERHEAD", 0)
     x = np.random.default_rng(0).standard_t(2, size=(130, d))
     x[:9] = 1e20
     z = np.median(x, axis=0)

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -17,16 +16,13 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
 class Mixing:
     """New row i is the sum over k of `weights[i, k]` × old row `rows[i, k]`, over `divisors[i]`."""
 
-    rows: Indices
-    weights: Floats
-    divisors: Floats
-    inputs: int
-    plans: dict[str, Any] = field(default_factory=dict, repr=False)
-    """What a back end works out once for all blocks."""
+    def __init__(self, rows: Indices, weights: Floats, divisors: Floats, inputs: int) -> None:
+        self.rows, self.weights, self.divisors, self.inputs = rows, weights, divisors, inputs
+        self.plans: dict[str, Any] = {}
+        """What a back end works out once for all blocks."""
 
     def take(self, outputs: Indices) -> "Mixing":
         parts = self.rows[outputs], self.weights[outputs], self.divisors[outputs]

@@ -8,8 +8,9 @@ from phalanx._compute import passes
 from phalanx._compute.sources import Dense, Source, WindowMean, weighted_sum
 from phalanx._core.arrays import Floats
 
-_ROWS_PER_PASS, _FEWEST_PASSES = 25, 5
-"""The Gram matrix of n rows costs about n / 25 passes, and few stacks converge in under 5."""
+_ROWS_PER_PASS, _OVERHEAD, _FEWEST_PASSES = 12, 1 << 19, 5
+"""The Gram matrix of n rows costs about 1 + n / 12 passes, a pass costs as much again as so many
+values would, and few stacks converge in under 5."""
 _MAX_GRAM_ROWS, _MAX_KEPT = 2048, 1 << 22
 
 
@@ -22,7 +23,8 @@ def weiszfeld(
     from phalanx._compute.cpu.weiszfeld import in_span
 
     steps, centre = 0, median
-    price = source.n / _ROWS_PER_PASS if source.n <= _MAX_GRAM_ROWS else math.inf
+    price = (1 + source.n / _ROWS_PER_PASS) / (1 + _OVERHEAD / max(source.n * source.d, 1))
+    price = price if source.n <= _MAX_GRAM_ROWS else math.inf
     if price >= _FEWEST_PASSES:
         point, moved = _Point(source, median, scale), math.inf
         while True:
@@ -59,15 +61,14 @@ class _Point:
         kept = backend.empty((1, source.d), backend.wide) if source.d <= _MAX_KEPT else None
 
         def add(lo: int, hi: int, total: Floats) -> None:
-            values = row.read(lo, hi)
+            values = backend.empty((1, hi - lo), backend.wide) if kept is None else kept[:, lo:hi]
+            row.read_into(lo, hi, values)
             backend.add_squares(source.block(lo, hi), values[0], scale, total[:n])
             if last is not None:
                 block = backend.wrap(values)
                 backend.add_squares(block, last.read(lo, hi)[0], scale, total[n : n + 1])
                 backend.add_squares(block, None, scale, total[n + 1 :])
-            if kept is not None:
-                kept[:, lo:hi] = values
 
-        lengths = np.sqrt(passes.fold(row, (n + 2,), add)) / scale
+        lengths = np.sqrt(passes.fold(source, (n + 2,), add, effort=2.0)) / scale
         self.row, self.distances = row if kept is None else Dense(kept, backend), lengths[:n]
         return float(lengths[n]), float(lengths[n + 1])

@@ -77,15 +77,16 @@ class Source(ABC):
         blocks need not fit a cache, so there are only enough to share the work: twice as many for
         four times the work, since threads must take turns in the interpreter between blocks.
         """
-        if 0 < self.d <= 256:
-            return [(0, self.d)]
         values = self.backend.block_values
         if effort and self.lends:
             work = effort * self.height * self.d / (values * _WORTH_SHARING)
+            if work < 1 and 0 < self.d <= _WIDEST:
+                return [(0, self.d)]
             blocks = 1 if work < 1 else 2 << int(math.log(work, 4))
             return self.cuts(min(max(self.d // blocks // 64 * 64 + 64, 256), _WIDEST))
         width = max(values // max(self.height, 8) // 64 * 64, 256)
-        return [(0, self.d)] if 0 < self.d <= min(width, _SMALL_LEAF) else self.cuts(width)
+        whole = 0 < self.d <= (width if self.lends else min(width, _SMALL_LEAF))
+        return [(0, self.d)] if whole else self.cuts(width)
 
     def cuts(self, width: int) -> list[Span]:
         return _cut(0, self.d, width)
@@ -114,7 +115,8 @@ class Dense(Source):
         return self.whole
 
     def read(self, lo: int, hi: int) -> Array:
-        return self.backend.asarray(self.array[:, lo:hi])
+        part = self.array[:, lo:hi]
+        return part if self.lends and not self.narrow else self.backend.asarray(part)
 
 
 class Given(Source):

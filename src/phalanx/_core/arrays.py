@@ -17,7 +17,8 @@ DType: TypeAlias = np.dtype[Any]
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
-_FLOATS = {np.dtype(np.float16), BFLOAT16, FLOAT32, FLOAT64}
+_NARROW = {np.dtype(np.float16), BFLOAT16, FLOAT32}
+_FLOATS = _NARROW | {FLOAT64}
 
 
 def is_tensor(value: object) -> bool:
@@ -35,7 +36,7 @@ def device_of(value: object) -> str | None:
 
 def dtype_of(value: Array) -> DType:
     """The NumPy dtype of an array or tensor, in native byte order; `object` if there is none."""
-    if not is_tensor(value):
+    if type(value) is np.ndarray or not is_tensor(value):
         dtype: DType = value.dtype
         return dtype if dtype.isnative else dtype.newbyteorder("=")
     try:
@@ -54,7 +55,7 @@ def is_numeric(dtype: DType) -> bool:
 
 def working_dtype(dtype: DType) -> DType:
     """The float type that kernels read values of this type as."""
-    return FLOAT32 if dtype in _FLOATS and dtype != FLOAT64 else FLOAT64
+    return FLOAT32 if dtype in _NARROW else FLOAT64
 
 
 def largest(dtype: DType) -> float:

@@ -72,7 +72,7 @@ class Intake:
         """What names the columns. A stack that is given as the updates keeps its own layers."""
         if isinstance(updates, Stack) and updates._layout is not None:
             self.columns = updates._layout
-        kept = [key for key in self.ids if key not in self.rejected]
+        kept = [k for k in self.ids if k not in self.rejected] if self.rejected else list(self.ids)
         self.stack = Stack._over(source, kept, self.columns)
 
     def screen(self, first: FirstRead = None) -> None:

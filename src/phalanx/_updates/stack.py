@@ -114,7 +114,7 @@ class Stack:
         return self._source.n, self._source.d
 
     def __len__(self) -> int:
-        return self.shape[0]
+        return self._source.n
 
     def __iter__(self) -> Iterator[Array]:
         return (self[i] for i in range(len(self)))
@@ -162,12 +162,13 @@ class Stack:
 
     def values(self) -> Array:
         """All rows, on the stack's device. Inside a rule or an attack, this is a float64 copy."""
-        return as_matrix(self)[:]
+        given = self._source.given
+        return passes.collect(self._source) if given is None else given[:]
 
     def norms(self) -> Floats:
         """Each row's Euclidean norm."""
         squares = self._squares()
-        if np.isinf(squares).any():
+        if np.count_nonzero(np.isinf(squares)):
             return np.asarray(np.sqrt(passes.squares(self._source, None, _SHRINK)) / _SHRINK)
         return np.asarray(np.sqrt(squares))
 
@@ -470,8 +471,10 @@ class Stack:
         return _SHRINK if wide and self._squares().max(initial=0.0) > _HUGE**2 else 1.0
 
     def _per_row(self, values: ArrayLike) -> Floats:
-        array = np.asarray(arrays.to_host(values), FLOAT64)
-        if array.shape != (len(self),):
+        array = np.asarray(
+            values if type(values) is np.ndarray else arrays.to_host(values), FLOAT64
+        )
+        if array.shape != (self._source.n,):
             raise PhalanxError(
                 f"Expected one number for each of {len(self)} rows, not {array.shape}."
             )
@@ -513,4 +516,6 @@ def as_matrix(array: Array) -> Array:
 
 def clip_factors(norms: Floats, radius: float) -> Floats:
     """min(1, radius / norm), and 1 for a zero vector."""
+    if 0 < radius < np.inf:
+        return np.asarray(radius / np.fmax(norms, radius, dtype=FLOAT64))
     return np.divide(radius, norms, out=np.ones(len(norms)), where=norms > radius)

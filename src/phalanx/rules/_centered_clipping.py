@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from phalanx import Stack
-from phalanx.rules import Round, Rule, State, Step, clip_factors
+from phalanx.rules import Floats, Round, Rule, State, Step, clip_factors
 
 
 class CenteredClipping(Rule, name="centered_clipping"):
@@ -33,15 +33,22 @@ class CenteredClipping(Rule, name="centered_clipping"):
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         n = len(stack)
         centre = None if state is None else stack.asarray(state["centre"])
-        credit = np.zeros(n)
+        steps = []
         for _ in range(self.steps):
             distances = stack.norms() if centre is None else stack.distances(centre)
             tau = statistics.median(distances.tolist()) if self.tau == "auto" else self.tau
-            pulls = clip_factors(distances, tau)
-            rest, pulled = 1 - pulls.sum() / n, stack.combined(pulls, n).values()[0]
+            steps.append(pulls := clip_factors(distances, tau))
+            pulled = stack.combined(pulls, n).values()[0]
             if centre is not None:
-                pulled += rest * centre
-            centre, credit = pulled, rest * credit + pulls / n
-        measurements = {"tau": tau, "clipped": int((pulls < 1).sum())}
-        assert centre is not None
-        return Step(centre, {"centre": centre}, measurements, influence=credit)
+                pulled += (1 - pulls.sum() / n) * centre
+            centre = pulled
+        measurements = {"tau": tau, "clipped": int(np.count_nonzero(pulls < 1))}
+        return Step(centre, {"centre": centre}, measurements, lambda: _credit(steps))
+
+
+def _credit(steps: list[Floats]) -> Floats:
+    """Each step keeps of the earlier ones what its own pulls leave."""
+    credit, n = np.zeros(len(steps[0])), len(steps[0])
+    for pulls in steps:
+        credit = (1 - pulls.sum() / n) * credit + pulls / n
+    return credit

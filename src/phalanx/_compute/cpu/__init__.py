@@ -75,6 +75,8 @@ class CpuBackend(Backend):
         return threads.parallel_map(function, items)
 
     def asarray(self, value: Array, dtype: DType | None = None) -> Array:
+        if type(value) is np.ndarray and value.dtype == (dtype or FLOAT64):
+            return value
         return arrays.cast(arrays.to_host(value), dtype or FLOAT64)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
