@@ -115,9 +115,11 @@ class Backend(ABC):
         """Each column's mean over `window`. Adds to `kept` how often each row was in it; equal
         values at its edge share their places."""
 
-    def checked_window_mean(self, block: Block, window: Window, out: Array) -> bool:
-        """The same into `out`, if the back end sees on the way that all values are finite."""
-        return False
+    @abstractmethod
+    def checked_window_mean(
+        self, block: Block, window: Window, out: Array, kept: Floats | None = None
+    ) -> bool:
+        """The same into `out`, and whether all values are finite."""
 
     def narrow_into(self, values: Array, out: Array) -> bool:
         """Copy a vector into another float type, and say whether it is finite there."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -127,16 +128,25 @@ def listed_pairs(source: Source, listed: Indices) -> Floats:
     return _fold_pairs(source, (len(listed),), add)
 
 
-def checked_ranks(source: Source, window: Window) -> Source | None:
+class Ranked(NamedTuple):
+    row: Source
+    kept: Floats | None
+    """How often each row was in the window."""
+
+
+def checked_ranks(source: Source, window: Window, explain: bool) -> Ranked | None:
     """The mean over a window of ranks, if making it shows that every value is finite."""
     backend, out = source.backend, source.backend.empty((1, source.d), source.backend.wide)
+    spans = WindowMean(source, window).spans()
+    tallies = {span: np.zeros(source.n) for span in spans} if explain else {}
 
     def fill(span: Span) -> bool:
-        return backend.checked_window_mean(source.block(*span), window, out[0, span[0] : span[1]])
+        into = out[0, span[0] : span[1]]
+        return backend.checked_window_mean(source.block(*span), window, into, tallies.get(span))
 
-    return (
-        Dense(out, backend) if all(backend.map(fill, WindowMean(source, window).spans())) else None
-    )
+    if not all(backend.map(fill, spans)):
+        return None
+    return Ranked(Dense(out, backend), sum(tallies.values(), np.zeros(source.n)) if explain else None)
 
 
 def median_window(n: int) -> Window:

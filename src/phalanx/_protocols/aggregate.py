@@ -135,7 +135,7 @@ def defend_intake(
         trusted = Shifted(trusted, intake.base, -1.0)
     left = max((f or 0) - len(intake.rejected), 0)
     first = defence._links[0].reads_first(len(intake.stack), left)
-    intake.screen(None if options.get("explain") and first != "nearest" else first)
+    intake.screen(first, options.get("explain", False))
     supplies = gathered(intake, defence._needs, model, objective, root_data)
     if by_id is not None or trusted is not None:
         own = None if trusted is None else Stack._over(trusted, None, intake.columns)

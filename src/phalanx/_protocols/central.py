@@ -27,11 +27,20 @@ class Central:
         retrain = attackers.retraining(work, state)
         clean, counters = setting.train(work, state)
         record = Record(round=state.index + 1, updates=clean, byzantine=attackers.among(cohort))
-        if setting.overflowed(clean):
-            return replace(state, index=state.index + 1), replace(record, diverged=True)
+        diverged = replace(state, index=state.index + 1), replace(record, diverged=True)
 
-        state, sent, found = attackers.strike(clean, retrain, state)
-        verdict = server.defend(sent, state)
+        try:
+            state, sent, found = attackers.strike(clean, retrain, state)
+            verdict = server.defend(sent, state)
+        except Exception:
+            if setting.overflowed(clean):  # No method need make sense of that.
+                return diverged
+            raise
+        # Where the server found an honest majority finite, there is no need to read them again.
+        doubtful = verdict.rejected or 2 * len(record.byzantine) >= len(cohort)
+        if doubtful and setting.overflowed(clean):
+            return diverged
+
         if verdict.aggregate is not None:
             state = server.apply(verdict, counters, state)
             state = server.restart_if_flagged(verdict, state)

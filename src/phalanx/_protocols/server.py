@@ -56,7 +56,8 @@ class Server:
         return supplies
 
     def defend(self, sent: Stack, state: State) -> Verdict:
-        ids, (sound, bad) = list(sent.ids or ()), sound_rows(sent)
+        first = self.plan.defence._links[0].reads_first(len(sent), self.plan.f)
+        ids, (sound, bad) = list(sent.ids or ()), sound_rows(sent, first, self.explains)
         supplies = self._supplies(ids, state)
         skipped = Verdict(sound, bad, dict.fromkeys(ids, 0.0) if self.explains else None)
         if len(bad) == len(ids):

@@ -75,9 +75,9 @@ class Intake:
         kept = [k for k in self.ids if k not in self.rejected] if self.rejected else list(self.ids)
         self.stack = Stack._over(source, kept, self.columns)
 
-    def screen(self, first: FirstRead = None) -> None:
+    def screen(self, first: FirstRead = None, explain: bool = False) -> None:
         """Reject the rows that are not finite."""
-        self.stack, bad = sound_rows(self.stack, first)
+        self.stack, bad = sound_rows(self.stack, first, explain)
         if not bad:
             return
         for key in bad:

@@ -7,15 +7,19 @@ import numpy as np
 
 from phalanx._compute import neighbors, passes
 from phalanx._compute.base import Window
+from phalanx._core.arrays import FLOAT64
 from phalanx._updates.stack import Stack
 
 FirstRead = Literal["nearest"] | tuple[int, int] | None
+_HELD_COLUMNS = 1 << 25
 
 
-def sound_rows(stack: Stack, first: FirstRead = None) -> tuple[Stack, list[Hashable]]:
+def sound_rows(
+    stack: Stack, first: FirstRead = None, explain: bool = False
+) -> tuple[Stack, list[Hashable]]:
     """The rows whose squared norm is finite, and the ids of the others. The stack keeps what the
     read gives: what was to be read `first`, or else the norms."""
-    if first is not None and _sound_by(stack, first):
+    if first is not None and _sound_by(stack, first, explain):
         return stack, []
     sound = np.isfinite(stack._squares())
     if np.count_nonzero(sound) == len(sound):
@@ -24,17 +28,22 @@ def sound_rows(stack: Stack, first: FirstRead = None) -> tuple[Stack, list[Hasha
     return (stack.take(sound) if sound.any() else stack), bad
 
 
-def _sound_by(stack: Stack, first: FirstRead) -> bool:
+def _sound_by(stack: Stack, first: FirstRead, explain: bool) -> bool:
     """Finite float32 values always have a finite squared norm in float64."""
-    source, known = stack._source, stack._known
+    source, known, backend = stack._source, stack._known, stack._backend
+    on_device = backend.device is not None and backend.wide == FLOAT64 and source.narrow
     if first == "nearest":
-        fits = source.n <= passes.MAX_PAIRWISE and neighbors.estimable(source)
-        return fits and not stack._estimates().trace()
-    if known is None or not (isinstance(first, tuple) and source.lends and source.narrow):
+        if not 1 < source.n <= passes.MAX_PAIRWISE:
+            return False
+        if on_device:
+            return bool(np.isfinite(stack.squared_distances()).all())
+        return neighbors.estimable(source) and not stack._estimates().trace()
+    held = source.d <= _HELD_COLUMNS if on_device else source.lends and source.narrow
+    if known is None or not (isinstance(first, tuple) and held):
         return False
     window = Window(*map(int, first))
     if not 0 <= window.low < window.high <= source.n or window.nearest:
         return False
-    if (row := passes.checked_ranks(source, window)) is not None:
-        known[window] = row
-    return row is not None
+    if (made := passes.checked_ranks(source, window, explain)) is not None:
+        known[window] = made
+    return made is not None

@@ -247,7 +247,8 @@ class Stack:
     def weiszfeld(self, nu: float, tolerance: float, steps: int) -> tuple[Floats, int]:
         """The rows' weights in their geometric median, and the steps taken. Each step weighs a row
         by 1 / max(`nu`, its distance), starting from the coordinate-wise median."""
-        median = (self._known or {}).get(passes.median_window(len(self)))
+        made = (self._known or {}).get(passes.median_window(len(self)))
+        median = None if made is None else made.row
         return geometric.weiszfeld(self._source, median, self._scale(), nu, tolerance, steps)
 
     def mean(self, weights: ArrayLike | None = None) -> Array:
@@ -401,8 +402,9 @@ class Stack:
                 f"{len(self)} rows have no ranks {low} to {high - 1} with {nearest} nearest."
             )
         window = Window(int(low), int(high), int(nearest))
-        if self._known and window in self._known and not self._explain:
-            return self._derive(self._known[window], None)
+        made = self._known and self._known.get(window)
+        if made and (made.kept is not None or not self._explain):
+            return self._derive(made.row, None, lambda _: made.kept.copy())
         row = sources.WindowMean(self._source, window, self._explain)
         return self._derive(row, None, lambda _: row.kept())
 

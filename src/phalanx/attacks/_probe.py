@@ -34,7 +34,8 @@ class Probe:
         return self.known._replace(reference=mean, root_data=rows)
 
     def __call__(self, stack: Stack) -> Outcome:
-        stack, bad = sound_rows(stack)
+        first = self.defence._links[0].reads_first(len(stack), self.f or 0)
+        stack, bad = sound_rows(stack, first)
         return defend(
             self.defence,
             stack,

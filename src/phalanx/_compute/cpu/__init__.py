@@ -132,15 +132,13 @@ class CpuBackend(Backend):
         return None
 
     def window_mean(self, block: Rows, window: Window, kept: Floats | None = None) -> Array:
-        self._window_mean(
-            block, window, _NOTHING if kept is None else kept, out := np.empty(block.width)
-        )
+        self.checked_window_mean(block, window, out := np.empty(block.width), kept)
         return out
 
-    def checked_window_mean(self, block: Rows, window: Window, out: Array) -> bool:
-        return self._window_mean(block, window, _NOTHING, out)
-
-    def _window_mean(self, block: Rows, window: Window, kept: Floats, out: Floats) -> bool:
+    def checked_window_mean(
+        self, block: Rows, window: Window, out: Array, kept: Floats | None = None
+    ) -> bool:
+        kept = _NOTHING if kept is None else kept
         n, ordered = len(block.addresses), block
         if n > MAX_NETWORK:
             ordered, steps = self.wrap(np.sort(self.dense(block, block.like.dtype), 0)), loading(n)

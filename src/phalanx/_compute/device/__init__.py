@@ -127,23 +127,35 @@ class TorchBackend(Backend):
         return self.asarray(mixing.matrix) @ self.asarray(block) / divisors
 
     def window_mean(self, block: Tensor, window: Window, kept: Floats | None = None) -> Array:
-        fast = (
-            self.kernels and self.kernels.sorts(block) and not (window.nearest and kept is not None)
-        )
+        mean, places = self._window(block, window, kept is not None)
+        if kept is not None:
+            kept += self._row_sums(places)
+        return mean
+
+    def checked_window_mean(
+        self, block: Tensor, window: Window, out: Array, kept: Floats | None = None
+    ) -> bool:
+        """The verdict and the counts travel to the host together."""
+        out[:], places = self._window(block, window, kept is not None)
+        faults = (~block.isfinite().all(0)).to(out.dtype)[None]
+        sums = self._row_sums(faults if kept is None else torch.cat([faults, places]))
+        if kept is not None:
+            kept += sums[1:]
+        return not sums[0]
+
+    def _window(self, block: Tensor, window: Window, explain: bool) -> tuple[Tensor, Tensor]:
+        """The means, and with `explain` each value's part in them."""
+        fast = self.kernels and self.kernels.sorts(block) and not (window.nearest and explain)
         if fast:
-            mean, least, most = self.kernels.window_mean(block, window, kept is not None)
+            mean, least, most = self.kernels.window_mean(block, window, explain)
         else:
             ordered = block.sort(dim=0).values[window.low : window.high]
             mean, least, most = self.asarray(ordered).mean(0), ordered[0], ordered[-1]
         if window.nearest and not fast:
-            mean, places = ranks.nearest(
-                self.asarray(block), mean, window.nearest, kept is not None
-            )
-        elif kept is not None:
-            places = ranks.window_places(block, window, least, most, mean.dtype)
-        if kept is not None:
-            kept += self._row_sums(places)
-        return mean
+            return ranks.nearest(self.asarray(block), mean, window.nearest, explain)
+        if not explain:
+            return mean, block[:0]
+        return mean, ranks.window_places(block, window, least, most, mean.dtype)
 
     def new_sums(self, groups: int, width: int) -> Sums:
         device = self.device if self.wide == FLOAT64 else "cpu"
