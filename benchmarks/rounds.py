@@ -35,7 +35,7 @@ class Resident(DataLoader):
 
 
 def byzfl_round(model: str, x: np.ndarray, y: np.ndarray, rounds: int) -> float:
-    """Only the 80 honest clients train here; in Phalanx all 100 do."""
+    """Only the 80 honest clients train, as in Phalanx."""
     inputs, labels = torch.from_numpy(x).float() / 255, torch.from_numpy(y)
     shared = {
         "model_name": model,

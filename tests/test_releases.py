@@ -34,7 +34,7 @@ def assert_as_recorded(run, name):
     assert [set(each) for each in run.history] == [set(each) for each in expected["history"]]
     for each, other in zip(run.history, expected["history"], strict=True):
         assert each["accuracy"] == pytest.approx(other["accuracy"], abs=0.06)
-        assert each["loss"] == pytest.approx(other["loss"], rel=0.05)
+        assert each["loss"] == (other["loss"] and pytest.approx(other["loss"], rel=0.05))
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -146,7 +146,9 @@ def checked_ranks(source: Source, window: Window, explain: bool) -> Ranked | Non
 
     if not all(backend.map(fill, spans)):
         return None
-    return Ranked(Dense(out, backend), sum(tallies.values(), np.zeros(source.n)) if explain else None)
+    return Ranked(
+        Dense(out, backend), sum(tallies.values(), np.zeros(source.n)) if explain else None
+    )
 
 
 def median_window(n: int) -> Window:

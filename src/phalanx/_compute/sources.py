@@ -19,6 +19,7 @@ from phalanx._compute.base import Backend, Block, Mixing, Window
 from phalanx._compute.networks import MAX_NETWORK
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT32, Array, DType, Floats, Indices
+from phalanx.errors import PhalanxError
 
 Span = tuple[int, int]
 _SMALL_LEAF = 1024
@@ -159,7 +160,10 @@ class Leaves(Source):
         for lo, hi in itertools.pairwise(self.starts):
             if hi - lo >= _SMALL_LEAF:
                 edges.update((lo, hi))
-        return [span for pair in itertools.pairwise(sorted(edges)) for span in _cut(*pair, width)]
+        leaves = itertools.pairwise(sorted(edges))
+        return [
+            (lo, min(lo + width, end)) for first, end in leaves for lo in range(first, end, width)
+        ]
 
     def take(self, rows: Indices) -> Source:
         taken = Leaves([self.rows[i] for i in rows], self.dtype, self.backend)
@@ -196,6 +200,17 @@ class Taken(Derived):
 
     def take(self, rows: Indices) -> Source:
         return Taken(self.parent, self.rows[rows])
+
+
+class Withheld(Derived):
+    """Rows of which only the shape may be known."""
+
+    def __init__(self, parent: Source, reason: str) -> None:
+        super().__init__(parent, parent.n)
+        self.reason = reason
+
+    def block(self, lo: int, hi: int) -> Block:
+        raise PhalanxError(self.reason)
 
 
 class Columns(Derived):

@@ -43,7 +43,9 @@ class LocalTraining:
         fused, engine = self._is_one_gradient(work), work.engine or self.engine
         slots = None if momenta is None else momentum.opened(momenta, work.seats, work.rate)
         store = None if momenta is None else momenta["values"]
-        in_place = fused and momenta is not None and count == len(momenta["slots"])
+        in_place = (
+            fused and store is not None and np.array_equal(np.asarray(slots), range(len(store)))
+        )
         updates = store if in_place and store is not None else self._room(count, reuse)
         counters = {name: v.expand(count, *v.shape).clone() for name, v in start.counters.items()}
 

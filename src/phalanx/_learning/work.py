@@ -1,7 +1,7 @@
 """What a cohort is to train on in one round, and the batches made from that."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,12 @@ class Work:
     """Changes each client's update after every step."""
     engine: Loop | None = None
     """Where gradients come from, if not from the objective."""
+
+    def of(self, places: Indices) -> "Work":
+        """The share of some of the cohort."""
+        return replace(
+            self, clients=self.clients[places], seats=self.seats[places], rows=self.rows[places]
+        )
 
     def batch(self, part: slice, step: int) -> Minibatch:
         """One step's batch for a part of the cohort."""

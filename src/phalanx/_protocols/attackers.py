@@ -44,6 +44,23 @@ class Attackers:
         """Each attack's own, by its name, where it has one."""
         return self.campaign.open(state.attack, len(state.weights))[1]
 
+    def excuse(self, work: Work) -> Work:
+        """Without the attackers, if nothing will ever read their updates or their momenta."""
+        if not (self.campaign.active(work.index) and self._dispensable):
+            return work
+        return work.of(np.flatnonzero(self.ranks[work.clients] < 0))
+
+    @functools.cached_property
+    def _dispensable(self) -> bool:
+        plan, (attack, *others) = self.plan, self.campaign.attacks
+        if others or not attack._ignores_own or (attack.stop or plan.rounds) < plan.rounds:
+            return False
+        probed = attack.sees == "defence" and "reference" in plan.defence._needs  # By their mean.
+        if probed or "model" in attack._needs or self.setting.network.first.counters:
+            return False
+        cohorts = map(self.setting.sample, range(plan.rounds))
+        return plan.byzantine < plan.cohort or all((self.ranks[c] < 0).any() for c in cohorts)
+
     def poison(self, work: Work, state: State) -> Work:
         active = self.campaign.active(state.index)
         for attack in active.values() if state.last_change is not None else ():
@@ -79,9 +96,8 @@ class Attackers:
         if "model" not in self.campaign.needs:
             return None
         places = np.flatnonzero(self.ranks[work.clients] >= 0)
-        ids, seats = work.clients[places], np.arange(len(places))
-        momenta = state.momenta and momentum.copy_of(state.momenta, ids, work.rate)
-        own = replace(work, clients=ids, seats=seats, rows=work.rows[places])
+        own = replace(work.of(places), seats=np.arange(len(places)))
+        momenta = state.momenta and momentum.copy_of(state.momenta, own.clients, work.rate)
 
         def train(**changes: Any) -> Tensor:
             with torch.no_grad():
@@ -130,12 +146,16 @@ class Attackers:
         return self._data(index, lambda count: rng.permutation(count)[: config.root_size])
 
     def strike(
-        self, clean: Stack, retrain: Retrain | None, state: State
+        self, cohort: Indices, clean: Stack, retrain: Retrain | None, state: State
     ) -> tuple[State, Stack, dict[str, Any]]:
         """What the server is sent, and what the attacks measured."""
         if self.campaign.idle:
             return state, clean, {}
-        plan, config, ids = self.plan, self.setting.config, list(clean.ids or ())
+        plan, config, ids = self.plan, self.setting.config, cohort.tolist()
+        attacking = self.ranks[cohort] >= 0
+        if len(clean) < len(cohort):  # The excused get any row, to be replaced unread.
+            clean = clean.take((np.cumsum(~attacking) - 1).clip(min=0))
+            clean.ids = ids
         probe = Probe(
             defence=plan.defence,
             f=plan.f,
@@ -147,7 +167,7 @@ class Attackers:
         )
         scene = Scene(
             clean=clean,
-            rows=np.flatnonzero(self.ranks[np.array(ids)] >= 0),
+            rows=np.flatnonzero(attacking),
             seed=config.seed,
             index=state.index,
             budget=plan.f,

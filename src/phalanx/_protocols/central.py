@@ -1,11 +1,14 @@
 """Training with a server: in each round a cohort trains, and one defence aggregates."""
 
 from dataclasses import replace
+from typing import Any
 
-from phalanx._protocols.attackers import Attackers
-from phalanx._protocols.server import Server
+from phalanx._core.arrays import Indices
+from phalanx._protocols.attackers import Attackers, Retrain
+from phalanx._protocols.server import Server, Verdict
 from phalanx._protocols.setting import Setting
 from phalanx._protocols.state import Record, State
+from phalanx._updates.stack import Stack
 
 
 class Central:
@@ -25,22 +28,12 @@ class Central:
         cohort = setting.sample(state.index)
         work = attackers.poison(setting.assign(cohort, state), state)
         retrain = attackers.retraining(work, state)
-        clean, counters = setting.train(work, state)
+        clean, counters = setting.train(attackers.excuse(work), state)
         record = Record(round=state.index + 1, updates=clean, byzantine=attackers.among(cohort))
-        diverged = replace(state, index=state.index + 1), replace(record, diverged=True)
+        if (judged := self._judge(cohort, clean, retrain, state)) is None:
+            return replace(state, index=state.index + 1), replace(record, diverged=True)
 
-        try:
-            state, sent, found = attackers.strike(clean, retrain, state)
-            verdict = server.defend(sent, state)
-        except Exception:
-            if setting.overflowed(clean):  # No method need make sense of that.
-                return diverged
-            raise
-        # Where the server found an honest majority finite, there is no need to read them again.
-        doubtful = verdict.rejected or 2 * len(record.byzantine) >= len(cohort)
-        if doubtful and setting.overflowed(clean):
-            return diverged
-
+        state, sent, found, verdict = judged
         if verdict.aggregate is not None:
             state = server.apply(verdict, counters, state)
             state = server.restart_if_flagged(verdict, state)
@@ -52,4 +45,21 @@ class Central:
             rejected=verdict.rejected,
             influence=verdict.influence,
             measurements=found | verdict.measurements,
+        )
+
+    def _judge(
+        self, cohort: Indices, clean: Stack, retrain: Retrain | None, state: State
+    ) -> tuple[State, Stack, dict[str, Any], Verdict] | None:
+        """The attack, and then the defence; None if honest training itself has overflowed."""
+        try:
+            state, sent, found = self.attackers.strike(cohort, clean, retrain, state)
+            verdict = self.server.defend(sent, state)
+        except Exception:
+            if self.setting.overflowed(clean):  # No method need make sense of that.
+                return None
+            raise
+        # Where the server found an honest majority finite, there is no need to read them again.
+        doubtful = verdict.rejected or 2 * len(self.attackers.among(cohort)) >= len(cohort)
+        return (
+            None if doubtful and self.setting.overflowed(clean) else (state, sent, found, verdict)
         )

@@ -16,6 +16,7 @@ class ALIE(Attack, name="alie"):
     """
 
     z: float | Literal["search"] | None = None
+    ignores_own = True
 
     @property
     def sees(self) -> Sight:  # type: ignore[override]

@@ -48,6 +48,10 @@ class Attack(Component):
     """What the caller must give: any of "model", "data" and "base"."""
     idle: ClassVar[bool] = False
     """Whether it does nothing, on purpose."""
+    ignores_own: ClassVar[bool] = False
+    """Whether `craft` always gives vectors, and reads none of the attackers' own while there is an
+    honest client. The simulator then spares their training. It holds for the `craft` of the class
+    that says so, not for an override."""
     _family = "attack"
 
     @model_validator(mode="after")
@@ -89,6 +93,12 @@ class Attack(Component):
 
     def _active(self, index: int) -> bool:
         return self.start <= index + 1 <= (self.stop or index + 1)
+
+    @property
+    def _ignores_own(self) -> bool:
+        owners = (vars(cls) for cls in type(self).__mro__)
+        nearest = next(own for own in owners if "craft" in own or "ignores_own" in own)
+        return "ignores_own" in nearest and self.ignores_own
 
     @property
     def _corrupts(self) -> bool:

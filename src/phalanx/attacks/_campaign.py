@@ -102,6 +102,8 @@ class Campaign:
             step = made if isinstance(made, Step) else Step(made)
             if step.value is not None:
                 vectors = scene.as_sent(step.value)
+            elif attack._ignores_own:
+                raise PhalanxError(f"{attack.name} declares ignores_own, so it must give vectors.")
             states[name] = step.state or {}
             measurements.update({f"{name}/{k}": v for k, v in step.measurements.items()})
         return Step(vectors, close_state(states, self.names, scene.index, size), measurements)

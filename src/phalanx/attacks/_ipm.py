@@ -13,6 +13,7 @@ class IPM(Attack, name="ipm"):
     """
 
     epsilon: float | Literal["search"] = 2.0
+    ignores_own = True
 
     @property
     def sees(self) -> Sight:  # type: ignore[override]

@@ -11,6 +11,7 @@ class Mimic(Attack, name="mimic"):
     """
 
     sees = "honest"
+    ignores_own = True
 
     def craft(self, view: View) -> Step:
         honest, keys = view.honest, view.honest.names

@@ -11,6 +11,7 @@ class MPAF(Attack, name="mpaf"):
     """
 
     scale: float = 1e6
+    ignores_own = True
 
     def craft(self, view: View) -> Step:
         target = view.fresh_model() if view.state is None else view.state["target"]

@@ -17,6 +17,7 @@ class _Perturbed(Attack):
     direction: Literal["std", "unit", "sign"] = "std"
 
     sees: ClassVar[Sight] = "honest"
+    ignores_own = True
 
     def _gamma(self, view: View, mean: Array, push: Array) -> tuple[float, dict[str, object]]:
         raise NotImplementedError

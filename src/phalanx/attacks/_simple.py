@@ -56,6 +56,7 @@ class Noise(Attack, name="noise"):
     """Each attacker sends Gaussian noise of deviation `std` (Blanchard et al., 2017)."""
 
     std: NonNegativeFloat = 1.0
+    ignores_own = True
 
     def craft(self, view: View) -> Array:
         return self.std * view.draw("standard_normal")
@@ -65,6 +66,7 @@ class NonFinite(Attack, name="nonfinite"):
     """Send `value`, which is nan, inf or -inf, in every coordinate."""
 
     value: Literal["nan", "inf", "-inf"] = "nan"
+    ignores_own = True
 
     @field_validator("value", mode="before")
     @classmethod

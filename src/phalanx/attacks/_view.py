@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from phalanx._compute.sources import Withheld
 from phalanx._core import arrays, seeds
 from phalanx._core.arrays import Array, Indices
 from phalanx._updates.stack import Stack
@@ -95,6 +96,9 @@ class View:
         self._scene, self._attack = scene, attack
         self.own, self.state, self.xp = own, state, own.xp
         self.n, self.f, self.rows = len(scene.clean), len(scene.rows), scene.rows.copy()
+        if attack._ignores_own and self.f < self.n:
+            withheld = Withheld(own._source, self._overreach)
+            self.own = Stack._over(withheld, own.ids, own._layout)
         self.budget, self.index = scene.budget, scene.index
         self.base, self.last_change = scene.base, scene.last_change
 
@@ -109,6 +113,8 @@ class View:
     def clean(self) -> Stack:
         """All n updates as they would be without an attack."""
         self._require_sight("honest", "defence")
+        if self._attack._ignores_own and self.f < self.n:
+            raise PhalanxError(self._overreach)
         return self._scene.clean
 
     @property
@@ -213,6 +219,10 @@ class View:
         self._require_sight("defence")
         assert self._scene.defence is not None
         return self._scene.defence
+
+    @property
+    def _overreach(self) -> str:
+        return f"{self._attack.name} declares ignores_own, but reads the attackers' own updates."
 
     def _require_sight(self, *sights: Sight) -> None:
         if self._attack.sees not in sights:
