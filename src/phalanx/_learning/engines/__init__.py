@@ -1,0 +1,59 @@
+"""Per-client gradients, three ways. They agree up to rounding; the plain loop is the reference."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from phalanx._learning.building import seeded
+from phalanx._learning.dropout import KeyedDropout
+from phalanx._learning.engines.batch import TEMPERATURE, Minibatch
+from phalanx._learning.engines.general import Loop, OwnLoss, Vectorised
+from phalanx._learning.engines.layerwise import Layerwise
+from phalanx._learning.network import Network
+from phalanx._learning.objectives import Objective
+from phalanx.errors import PhalanxError
+
+__all__ = ["TEMPERATURE", "Loop", "Minibatch", "OwnLoss", "choose", "tried"]
+
+
+def tried(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    try:
+        return forward(x)
+    except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
+        raise PhalanxError(
+            f"The model cannot take a batch of {x.dtype} with shape {tuple(x.shape)}: {error}"
+        ) from error
+
+
+def choose(
+    network: Network, objective: Objective, trial: Minibatch, classes: int, batched: bool
+) -> tuple[Loop, str]:
+    """The fastest engine that runs this model on a trial batch, and why if that is the loop."""
+    loop, first = Loop(network, objective), network.first
+    x, watcher = trial.x[0], KeyedDropout(trial.keys[0])
+    with seeded(0, device=x.device):
+        before = _generator_state(x.device)
+        with watcher:
+            logits = tried(lambda rows: network.call(loop._tensors(first, 0), rows, True), x)
+        draws = not torch.equal(before, _generator_state(x.device))
+    objective._check_outputs(logits, len(x), classes)
+    objective._losses(logits, trial.y[0])
+    fast = (Layerwise if Layerwise.serves(network) else Vectorised)(network, objective)
+    loop.draws, loop.dropout, fast.dropout = draws, watcher.calls > 0, watcher.calls > 0
+    if not batched or draws:
+        return loop, "it draws random numbers other than dropout's" if batched else ""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message=".*batching rule.*")
+            out = first.flat.new_empty(len(trial.x), network.size)
+            Vectorised.add(fast, out, 0.0, 1.0, trial, first)
+    except Exception as error:  # vmap has many ways to refuse a model.
+        return loop, f"torch.vmap refuses it ({str(error).strip().splitlines()[0][:120]})"
+    return fast, ""
+
+
+def _generator_state(device: torch.device) -> Tensor:
+    on_device = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *on_device])

@@ -1,0 +1,123 @@
+"""Gradients of any model, by torch's autograd."""
+
+import contextlib
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from phalanx._learning.building import seeded
+from phalanx._learning.dropout import KeyedDropout
+from phalanx._learning.engines.batch import Minibatch
+from phalanx._learning.network import Network, Weights
+from phalanx._learning.objectives import Objective
+
+
+class Loop:
+    """One client after another. It serves any model."""
+
+    def __init__(self, network: Network, objective: Objective) -> None:
+        self.network, self.objective = network, objective
+        self.dropout = False
+        self.training = True
+        self.pads = any(isinstance(layer, nn.Embedding) for layer in network.module.modules())
+        self.draws = False
+        """Whether the model takes other random numbers, from torch's one global generator."""
+        batch_norm = nn.modules.batchnorm._BatchNorm
+        self.mixes_rows = any(isinstance(layer, batch_norm) for layer in network.module.modules())
+
+    def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
+        """out ← beta × out + alpha × gradients, at shared weights or at each client's own,
+        whose buffers the forward pass then updates in place."""
+        for i in range(len(out)):
+            x = batch.x[i][batch.used[i]]
+            count = len(x)
+            if not count:
+                blend(out[i], beta, 0.0, None)
+                continue
+            if count == 1 and self.mixes_rows:  # BatchNorm refuses a batch of one.
+                x = torch.cat([x, x])
+            tensors = self._tensors(at, i)
+            lent = seeded(int(batch.keys[i]), device=x.device) if self.draws else None
+            with torch.enable_grad(), lent or contextlib.nullcontext():
+                loss = batch.loss(
+                    self.objective, self._forward(tensors, x, batch.keys[i])[:count], i
+                )
+            self._backward(loss, tensors, out[i], beta, alpha)
+            self._keep_buffers(tensors, at, i)
+
+    def _forward(self, tensors: dict[str, Tensor], x: Tensor, key: Tensor) -> Tensor:
+        with KeyedDropout(key) if self.dropout or self.pads else contextlib.nullcontext():
+            return self.network.call(tensors, x, self.training)
+
+    def _tensors(self, at: Weights, client: int | slice, count: int = 0) -> dict[str, Tensor]:
+        network = self.network
+        found = network.tensors(at)
+        if at.shared:
+            found = {k: v.expand(count, *v.shape) if count else v for k, v in found.items()}
+        else:
+            found = {name: values[client] for name, values in found.items()}
+        # `.data` has a version counter of its own; other threads write to other rows of the base.
+        trained = {name: found.pop(name).data.requires_grad_() for name in network.trained}
+        return trained | {name: buffer.clone() for name, buffer in found.items()}
+
+    def _backward(
+        self, loss: Tensor, tensors: dict[str, Tensor], out: Tensor, beta: float, alpha: float
+    ) -> None:
+        trained = [tensors[name] for name in self.network.trained]
+        gradients = torch.autograd.grad(loss, trained, allow_unused=True)
+        for view, gradient in zip(self.network.views(out).values(), gradients, strict=False):
+            dense = gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
+            blend(view, beta, alpha, dense)
+
+    def _keep_buffers(self, tensors: dict[str, Tensor], at: Weights, client: int | slice) -> None:
+        if at.shared or not self.network.buffered:
+            return
+        own = self.network.tensors(at)
+        for name in own.keys() - set(self.network.trained):
+            own[name][client].copy_(tensors[name])
+
+
+class Vectorised(Loop):
+    """All clients in one pass, through `torch.vmap`."""
+
+    def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
+        # Padding would enter BatchNorm's statistics, and idle clients would update their buffers.
+        stateful = self.mixes_rows or self.network.layout.size > self.network.size
+        if len(out) == 1 or (stateful and (batch.used.shape[1] == 1 or not batch.used.all())):
+            return super().add(out, beta, alpha, batch, at)
+        tensors = self._tensors(at, slice(None), len(out))
+        with torch.enable_grad():
+            loss = batch.loss(
+                self.objective, torch.vmap(self._forward)(tensors, batch.x, batch.keys)
+            )
+        self._backward(loss, tensors, out, beta, alpha)
+        return self._keep_buffers(tensors, at, slice(None))
+
+
+class OwnLoss(Loop):
+    """Gradients of any function of a client's weight vector and its batch."""
+
+    def __init__(self, like: Loop, loss: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor]) -> None:
+        super().__init__(like.network, like.objective)
+        self.loss, self.draws = loss, True
+
+    def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
+        for i, used in enumerate(batch.used):
+            gradient = None
+            if used.any():
+                with torch.enable_grad(), seeded(int(batch.keys[i]), device=out.device):
+                    weights = (at.flat if at.shared else at.flat[i]).clone().requires_grad_()
+                    value = self.loss(weights, (batch.x[i][used], batch.y[i][used]))
+                    gradient = torch.autograd.grad(value, weights)[0][: out.shape[1]]
+            blend(out[i], beta, alpha, gradient)
+
+
+def blend(out: Tensor, beta: float, alpha: float, gradient: Tensor | None) -> None:
+    """With beta 0, `out` may hold anything, even NaN."""
+    if gradient is None:
+        out.mul_(beta) if beta else out.zero_()
+    elif beta:
+        out.mul_(beta).add_(gradient, alpha=alpha)
+    else:
+        torch.mul(gradient, alpha, out=out)
