@@ -46,7 +46,7 @@ class Layerwise(Vectorised):
                     continue
                 own = tensors[f"{name}.weight"], tensors.get(f"{name}.bias")
                 if isinstance(layer, nn.Conv2d):
-                    before = x.contiguous(memory_format=torch.channels_last)
+                    before = _channels_last(x)
                     x = layer._conv_forward(before, *own)
                 else:
                     before, x = x, F.linear(x, *own)
@@ -72,3 +72,11 @@ class Layerwise(Vectorised):
             if layer.bias is not None:
                 blend(views[f"{name}.bias"], beta, alpha, biases)
         return None
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    """With one channel, torch would take the strides for the usual order, where convolutions'
+    gradients and pooling are several times slower."""
+    _, channels, height, width = x.shape
+    strides = height * width * channels, 1, width * channels, channels
+    return x.contiguous(memory_format=torch.channels_last).as_strided(x.shape, strides)
