@@ -138,6 +138,12 @@ class Backend(ABC):
         """Add each row of an array or a block to its group; None is group 0, and -1 is none.
         Integers are read as they are."""
 
+    def moments_into(self, block: Block, mean: Array, variance: Array) -> None:
+        self.add_moments(block, None, sums := self.new_sums(1, len(mean)))
+        step = sums.first[0] / int(sums.counts[0])
+        mean[:] = self.asarray(sums.shift[0] + step)
+        variance[:] = self.asarray((sums.second[0] / int(sums.counts[0]) - step * step).clip(min=0))
+
     @abstractmethod
     def add_squares(self, block: Block, point: Array | None, scale: float, out: Floats) -> None:
         """Each row's squared distance to `point` (None: the origin), times scale²."""

@@ -179,11 +179,7 @@ def moments(source: Source) -> tuple[Array, Array]:
 
     def fill(span: Span) -> None:
         lo, hi = span
-        sums = backend.new_sums(1, hi - lo)
-        backend.add_moments(source.block(lo, hi), None, sums)
-        step = sums.first[0] / source.n
-        mean[lo:hi] = backend.asarray(sums.shift[0] + step)
-        variance[lo:hi] = backend.asarray((sums.second[0] / source.n - step * step).clip(min=0))
+        backend.moments_into(source.block(lo, hi), mean[lo:hi], variance[lo:hi])
 
     backend.map(fill, source.spans(2.0))
     return mean, variance

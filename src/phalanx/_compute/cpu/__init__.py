@@ -168,6 +168,9 @@ class CpuBackend(Backend):
             block.addresses, block.like, _NO_GROUPS if groups is None else groups, *sums
         )
 
+    def moments_into(self, block: Rows, mean: Array, variance: Array) -> None:
+        linear.moments(block.addresses, block.like, mean, variance)
+
     def add_squares(self, block: Rows, point: Array | None, scale: float, out: Floats) -> None:
         if point is None and scale == 1:
             linear.add_row_sums(*block[:3], _NOTHING, 1.0, linear.SQUARES, out)

@@ -153,3 +153,17 @@ def add_moments(
                     sums[j] += gap
                     squares[j] += gap * gap
             i += 1
+
+
+@kernel
+def moments(rows: Indices, like: Any, mean: Floats, variance: Floats) -> None:
+    """`add_moments` in strips whose sums never leave the cache."""
+    for lo in range(0, len(mean), _L1_VALUES // 2):
+        used, counts = min(_L1_VALUES // 2, len(mean) - lo), np.zeros(1, np.int64)
+        shift, first, second = np.zeros((1, used)), np.zeros((1, used)), np.zeros((1, used))
+        add_moments(rows + lo * like.itemsize, like, counts[:0], counts, shift, first, second)
+        centre, spread = at(mean, lo), at(variance, lo)
+        for j in range(used):
+            step = first[0, j] / len(rows)
+            left = second[0, j] / len(rows) - step * step
+            centre[j], spread[j] = shift[0, j] + step, 0.0 if left < 0 else left
