@@ -20,13 +20,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
 @pytest.fixture
 def trained(monkeypatch):
     """How many clients each call trains."""
-    counts, train = [], LocalTraining.train
+    counts, train = [], LocalTraining.lend
 
     def counting(self, work, *rest, **options):
         counts.append(len(work.clients))
         return train(self, work, *rest, **options)
 
-    monkeypatch.setattr(LocalTraining, "train", counting)
+    monkeypatch.setattr(LocalTraining, "lend", counting)
     return counts
 
 

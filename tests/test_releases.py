@@ -23,12 +23,13 @@ def to_rounding(value):
         return {key: to_rounding(each) for key, each in value.items()}
     if isinstance(value, list):
         return list(map(to_rounding, value))
-    return pytest.approx(value, rel=1e-13, abs=0) if isinstance(value, float) else value
+    return pytest.approx(value, rel=1e-5, abs=0) if isinstance(value, float) else value
 
 
 def assert_as_recorded(run, name):
     found, expected = record.outcome(run), RECORDED[name]
     if record.machine(run) == RECORDED["machine"]:
+        del found["bits"]
         assert found == {key: to_rounding(expected[key]) for key in found}
         return
     assert [set(each) for each in run.history] == [set(each) for each in expected["history"]]

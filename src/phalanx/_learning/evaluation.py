@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from phalanx._data.dataset import Split
+from phalanx._learning.engines import Loop
 from phalanx._learning.feed import Feed
-from phalanx._learning.network import Network, Weights
-from phalanx._learning.objectives import Objective
+from phalanx._learning.network import Weights
 from phalanx._learning.threads import side_by_side
 
 _ROWS = 250
@@ -19,15 +19,14 @@ _ROWS = 250
 class Evaluation:
     """A test or validation set, resident on the device."""
 
-    def __init__(self, split: Split, feed: Feed, network: Network, objective: Objective) -> None:
-        self.feed, self.network, self.objective = feed, network, objective
+    def __init__(self, split: Split, feed: Feed, engine: Loop) -> None:
+        self.feed, self.engine, self.objective = feed, engine, engine.objective
         self.x, self.y = feed.resident(split.x), feed.resident(split.y)
 
     def outputs(self, weights: Weights) -> Tensor:
-        tensors = self.network.tensors(weights)
-
         def part(lo: int) -> Tensor:
-            return self.network.call(tensors, self.feed.scaled(self.x[lo : lo + _ROWS]))
+            rows = np.arange(lo, min(lo + _ROWS, len(self.x)))
+            return self.engine.outputs(weights, self.feed.scaled(self.x, rows))
 
         return torch.cat(side_by_side(part, range(0, len(self.x), _ROWS), self.x.is_cpu))
 
@@ -43,12 +42,13 @@ class Evaluation:
         self, weights: Weights, stamp: Callable[[Tensor, Tensor], tuple[Any, Any]], target: int
     ) -> float | None:
         """The share of stamped rows that get `target`, among those that `stamp` says count."""
-        tensors, hits, count = self.network.tensors(weights), 0, 0
-        for x, y in zip(self.x.split(_ROWS), self.y.split(_ROWS), strict=True):
-            stamped, counted = stamp(self.feed.scaled(x).clone(), y.clone())
-            predicted = self.network.call(tensors, self.feed.like(stamped)).argmax(1)
-            hits, count = (
-                hits + int((predicted[counted] == target).sum()),
-                count + int(counted.sum()),
+        hits = count = 0
+        for lo in range(0, len(self.x), _ROWS):
+            rows = np.arange(lo, min(lo + _ROWS, len(self.x)))
+            stamped, counted = stamp(
+                self.feed.scaled(self.x, rows), self.y[lo : lo + _ROWS].clone()
             )
+            predicted = self.engine.outputs(weights, self.feed.like(stamped)).argmax(1)
+            hits += int((predicted[counted] == target).sum())
+            count += int(counted.sum())
         return hits / count if count else None

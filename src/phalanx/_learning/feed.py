@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from phalanx._compute.cpu.perceptron import pixels
 from phalanx._core import arrays
 from phalanx._core.arrays import Indices
 from phalanx._core.config import Config
@@ -55,12 +56,17 @@ class Feed:
 
     def fetch(self, rows: Indices) -> tuple[Tensor, Tensor]:
         """Training rows, in the shape of `rows`, as attacks see them. Padding gets row 0."""
-        index = self.resident(np.maximum(rows, 0).ravel())
-        x = self.scaled(self.x.index_select(0, index))
-        return x.view(*rows.shape, *self.data.shape), self.y[index].view(rows.shape)
+        index = np.maximum(rows, 0).ravel()
+        x, y = self.scaled(self.x, index), self.y[self.resident(index)]
+        return x.view(*rows.shape, *self.data.shape), y.view(rows.shape)
 
-    def scaled(self, x: Tensor) -> Tensor:
-        """Pixels in [0, 1]. They stay bytes until a batch is made: a quarter of the memory."""
+    def scaled(self, stored: Tensor, rows: Indices) -> Tensor:
+        """A copy of some rows. Pixels come in [0, 1], but stay bytes until then: a quarter of the
+        memory."""
+        if stored.dtype == torch.uint8 and stored.is_cpu and stored.is_contiguous():
+            made = pixels(stored.numpy().reshape(len(stored), -1), rows)
+            return torch.from_numpy(made.reshape(len(rows), *stored.shape[1:]))
+        x = stored.index_select(0, self.resident(rows))
         return x.float().div_(255) if x.dtype == torch.uint8 else x if self.tokens else x.float()
 
     def augmented(self, x: Tensor, rngs: Sequence[np.random.Generator]) -> Tensor:

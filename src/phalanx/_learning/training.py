@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from phalanx._core.arrays import Indices
 from phalanx._core.config import Config
 from phalanx._learning import momentum
-from phalanx._learning.engines import Loop
+from phalanx._learning.engines import Loop, Perceptron
 from phalanx._learning.momentum import Momenta
 from phalanx._learning.network import Weights
 from phalanx._learning.optimisers import Descent, Optimiser
@@ -34,11 +35,30 @@ class LocalTraining:
         like = self.network.first.flat[: self.network.size]
         return momentum.at_rest(population, like) if self.config.momentum else None
 
-    def train(
-        self, work: Work, start: Weights, momenta: Momenta | None, reuse: bool = False
-    ) -> Weights:
+    def train(self, work: Work, start: Weights, momenta: Momenta | None) -> Weights:
         """Each client's update, and its counters. The updates must not be changed, and last only
-        as long as `momenta` stay as they are; with `reuse`, until the next such call."""
+        as long as `momenta` stay as they are."""
+        return self._train(work, start, momenta, False)
+
+    def lend(
+        self, work: Work, start: Weights, momenta: Momenta | None
+    ) -> tuple[Weights, Indices | None]:
+        """The same, but the updates last only until the next such call. Where they are left among
+        the momenta, their rows come too."""
+        engine, beta = work.engine or self.engine, self.config.momentum
+        direct = isinstance(engine, Perceptron) and self._is_one_gradient(work) and not work.retouch
+        if momenta is None or not direct:
+            return self._train(work, start, momenta, True), None
+        slots, alpha = momentum.opened(momenta, work.seats, work.rate), -work.rate * (1 - beta)
+
+        def chunk(part: slice) -> None:
+            assert isinstance(engine, Perceptron)
+            engine.add_at(momenta["values"], slots[part], beta, alpha, work.batch(part, 0), start)
+
+        side_by_side(chunk, self._chunks(len(slots)))
+        return Weights(momenta["values"], {}), slots
+
+    def _train(self, work: Work, start: Weights, momenta: Momenta | None, reuse: bool) -> Weights:
         count, beta = len(work.clients), self.config.momentum
         fused, engine = self._is_one_gradient(work), work.engine or self.engine
         slots = None if momenta is None else momentum.opened(momenta, work.seats, work.rate)

@@ -144,7 +144,8 @@ class Plan:
                 f"too few for {self.clients} clients. Lower root_size."
             )
         root = seeds.stream(config.seed, "root", number).choice(rows, held, replace=False)
-        classes, rows = np.unique(train.strata[rows]), np.setdiff1d(rows, root)
+        classes = np.flatnonzero(np.bincount(train.strata[rows]))
+        rows = rows[~np.isin(rows, root)]
         parts = self.partition._deal(train, rows, self.clients, config.seed, number)
         return Task(parts, test, classes, root)
 

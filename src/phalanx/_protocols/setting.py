@@ -52,9 +52,12 @@ class Setting:
             memory = state.memory.setdefault(name, {})
             yield method, Moment(self.clients, state.index, state.model, memory)
 
-    def stack(self, rows: Tensor, ids: list[int] | None = None) -> Stack:
-        source = Dense(arrays.place(rows, self.backend.device), self.backend)
-        return Stack._over(source, ids, self.network.layout)
+    def stack(
+        self, held: Tensor, ids: list[int] | None = None, rows: Indices | None = None
+    ) -> Stack:
+        source = Dense(arrays.place(held, self.backend.device), self.backend)
+        source.height = len(held if rows is None else rows)  # Other rows are never read.
+        return Stack._over(source if rows is None else source.take(rows), ids, self.network.layout)
 
     def sample(self, index: int) -> Indices:
         plan = self.plan
@@ -71,8 +74,8 @@ class Setting:
 
     def train(self, work: Work, state: State) -> tuple[Stack, dict[str, Tensor]]:
         """The cohort's updates, which last until the next call, and their counters."""
-        trained = self.clients.training.train(work, state.model, state.momenta, reuse=True)
-        return self.stack(trained.flat, work.clients.tolist()), trained.counters
+        trained, rows = self.clients.training.lend(work, state.model, state.momenta)
+        return self.stack(trained.flat, work.clients.tolist(), rows), trained.counters
 
     def overflowed(self, clean: Stack) -> bool:
         """Whether honest training itself has left the numbers, for half the cohort or more."""

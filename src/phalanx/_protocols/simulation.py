@@ -43,7 +43,7 @@ class Simulation:
         self.plan, self.config, self.setting = plan, plan.config, Setting(plan)
         self.protocol = Central(self.setting)
         self.state, self.log = self.protocol.init(), Log()
-        parts = self.setting.feed, self.setting.network, plan.objective
+        parts = self.setting.feed, self.setting.clients.training.engine
         self.test = Evaluation(plan.data.test, *parts)
         self.validation = plan.data.validation and Evaluation(plan.data.validation, *parts)
 
@@ -112,7 +112,7 @@ class Simulation:
             rest = np.setdiff1d(np.arange(len(plan.data.train)), known)
             rows = np.sort(rng.permutation(rest if len(rest) else known)[:_HELD_OUT])
             split = Split(plan.data.train.x[rows], plan.data.train.y[rows])
-            own = Evaluation(split, self.setting.feed, self.setting.network, plan.objective)
+            own = Evaluation(split, self.setting.feed, self.test.engine)
         found = None if self.log.diverged else own.metrics(own.outputs(self.state.model))
         if found is None:
             return plan.objective._at_chance(plan.data)

@@ -1,4 +1,4 @@
-"""Per-client gradients, three ways. They agree up to rounding; the plain loop is the reference."""
+"""Per-client gradients, four ways. They agree up to rounding; the plain loop is the reference."""
 
 import warnings
 from collections.abc import Callable
@@ -6,16 +6,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from phalanx import _compute
 from phalanx._learning.building import seeded
 from phalanx._learning.dropout import KeyedDropout
 from phalanx._learning.engines.batch import TEMPERATURE, Minibatch
 from phalanx._learning.engines.general import Loop, OwnLoss, Vectorised
 from phalanx._learning.engines.layerwise import Layerwise
+from phalanx._learning.engines.perceptron import Perceptron
 from phalanx._learning.network import Network
 from phalanx._learning.objectives import Objective
 from phalanx.errors import PhalanxError
 
-__all__ = ["TEMPERATURE", "Loop", "Minibatch", "OwnLoss", "choose", "tried"]
+__all__ = ["TEMPERATURE", "Loop", "Minibatch", "OwnLoss", "Perceptron", "choose", "tried"]
 
 
 def tried(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
@@ -51,7 +53,8 @@ def choose(
             Vectorised.add(fast, out, 0.0, 1.0, trial, first)
     except Exception as error:  # vmap has many ways to refuse a model.
         return loop, f"torch.vmap refuses it ({str(error).strip().splitlines()[0][:120]})"
-    return fast, ""
+    compiled = isinstance(fast, Layerwise) and _compute.select(network.device).device is None
+    return (compiled and Perceptron.of(network, objective, x)) or fast, ""
 
 
 def _generator_state(device: torch.device) -> Tensor:

@@ -26,6 +26,10 @@ class Loop:
         batch_norm = nn.modules.batchnorm._BatchNorm
         self.mixes_rows = any(isinstance(layer, batch_norm) for layer in network.module.modules())
 
+    def outputs(self, weights: Weights, x: Tensor) -> Tensor:
+        """In evaluation mode."""
+        return self.network.call(self.network.tensors(weights), x)
+
     def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
         """out ← beta × out + alpha × gradients, at shared weights or at each client's own,
         whose buffers the forward pass then updates in place."""

@@ -1,0 +1,120 @@
+"""Dense layers and ReLU under cross-entropy, forwards and backwards, each in one call.
+
+Threads then need no turns in the interpreter, which for a small model cost as much as its products.
+A row of `layers` holds one layer's inputs and outputs, where its weights and its biases (or -1)
+start in the model's vector, and whether ReLU follows.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.products import product, workspace
+from phalanx._compute.cpu.simd import at, pointer
+from phalanx._core.arrays import Indices
+
+IGNORED = -100
+"""The label that torch's cross-entropy passes over."""
+
+
+@kernel
+def _address(array: Any) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@kernel
+def _activations(x: Any, weights: Any, layers: Indices, space: Any) -> list[Any]:
+    found = [x]
+    for inputs, outputs, start, biases, rectified in layers:
+        out = np.empty((len(x), outputs), np.float32)
+        a, b = (_address(found[-1]), inputs, 1), (_address(weights) + 4 * start, 1, inputs)
+        product((_address(out), outputs, 1), 0.0, a, b, len(x), outputs, inputs, space)
+        for i in range(len(x)):
+            row, bias = at(out, i * outputs), at(weights, biases)
+            for j in range(outputs if biases >= 0 else 0):
+                row[j] += bias[j]
+            for j in range(outputs if rectified else 0):
+                row[j] = np.float32(0) if row[j] < 0 else row[j]
+        found.append(out)
+    return found
+
+
+@kernel
+def forward(x: Any, weights: Any, layers: Indices) -> Any:
+    return _activations(x, weights, layers, workspace())[-1]
+
+
+@kernel
+def _errors(logits: Any, labels: Indices, scales: Any) -> Any:
+    """The slope of each row's cross-entropy, times its scale."""
+    errors = np.zeros_like(logits)
+    for i in range(len(logits)):
+        if labels[i] == IGNORED:
+            continue
+        top, total = logits[i].max(), 0.0
+        for j in range(logits.shape[1]):
+            errors[i, j] = np.exp(logits[i, j] - top)
+            total += errors[i, j]
+        for j in range(logits.shape[1]):
+            errors[i, j] = (errors[i, j] / total - (j == labels[i])) * scales[i]
+    return errors
+
+
+@kernel
+def add_gradients(
+    out: Any,
+    rows: Indices,
+    beta: float,
+    x: Any,
+    labels: Indices,
+    scales: Any,
+    weights: Any,
+    layers: Indices,
+) -> bool:
+    """Each of `rows` of `out` becomes beta times itself, plus the gradient of the scaled losses of
+    its share of `x`. False, with nothing changed, if a label is no class."""
+    for label in labels:
+        if label != IGNORED and not 0 <= label < layers[-1, 1]:
+            return False
+    space, batch, keep = workspace(), len(x) // len(rows), np.float32(beta)
+    found = _activations(x, weights, layers, space)
+    errors = _errors(found[-1], labels, scales)
+    for depth in range(len(layers) - 1, -1, -1):
+        inputs, outputs, start, biases, rectified = layers[depth]
+        slopes, made, sums = at(errors, 0), at(found[depth + 1], 0), np.empty(outputs, np.float32)
+        for j in range(errors.size if rectified else 0):
+            slopes[j] = np.float32(0) if made[j] <= 0 else slopes[j]
+        for client, row in enumerate(rows):
+            own, first = _address(out) + row * out.strides[0], client * batch
+            a = _address(errors) + 4 * first * outputs, 1, outputs
+            b = _address(found[depth]) + 4 * first * inputs, inputs, 1
+            product((own + 4 * start, inputs, 1), beta, a, b, outputs, inputs, batch, space)
+            sums[:], into = 0, pointer(own + 4 * biases, x)
+            for i in range(first, first + batch):
+                slope = at(errors, i * outputs)
+                for j in range(outputs):
+                    sums[j] += slope[j]
+            for j in range(outputs if biases >= 0 else 0):
+                into[j] = keep * into[j] + sums[j] if keep else sums[j]
+        if depth:
+            below = np.empty((len(x), inputs), np.float32)
+            a, b = (_address(errors), outputs, 1), (_address(weights) + 4 * start, inputs, 1)
+            product((_address(below), inputs, 1), 0.0, a, b, len(x), inputs, outputs, space)
+            errors, spent = below, errors
+            spent[0, 0] = 0  # Keeps them alive for as long as their address is used.
+    return len(found) > 0 and errors.size > 0
+
+
+@kernel
+def pixels(stored: Any, rows: Indices) -> Any:
+    """Some rows of bytes, scaled to [0, 1]."""
+    width = stored.shape[1]
+    out = np.empty((len(rows), width), np.float32)
+    for i, row in enumerate(rows):
+        if not 0 <= row < len(stored):
+            raise IndexError("A row is out of range.")
+        source, into = at(stored, row * width), at(out, i * width)
+        for j in range(width):
+            into[j] = np.float32(source[j]) / np.float32(255)
+    return out

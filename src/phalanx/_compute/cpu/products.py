@@ -1,0 +1,88 @@
+"""A float32 matrix product that other kernels can call, on any strides.
+
+Each sum runs in one order, so a row's result has the same bits whatever rows come with it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from phalanx._compute.cpu import simd
+from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.linear import scratch
+from phalanx._compute.cpu.simd import LANES, PANEL_ROWS, PANEL_VECTORS, at, pointer
+
+_VECTOR = 2 * LANES
+_PANEL = PANEL_VECTORS * _VECTOR
+_DEPTH = 256
+_PACKED = 1 << 15
+"""How many values of b are at hand at once. They stay in the second cache."""
+Matrix = tuple[int, int, int]
+"""An address, and how many values lie between its rows and between its columns."""
+
+
+@kernel
+def workspace() -> Any:
+    return scratch(_PACKED + PANEL_ROWS * _PANEL, np.empty(0, np.float32))
+
+
+@kernel
+def _pack(b: Matrix, depth: int, width: int, space: Any) -> None:
+    """Into panels of _PANEL columns. What lies past the last column is never stored."""
+    address, down, across = b
+    for lo in range(0, width, _PANEL):
+        used = min(_PANEL, width - lo)
+        if across == 1 and used == _PANEL:
+            for k in range(depth):
+                row = pointer(address + 4 * (k * down + lo), space)
+                simd.pack(row, at(space, lo * depth + k * _PANEL), PANEL_VECTORS)
+            continue
+        space[lo * depth : (lo + _PANEL) * depth if used < _PANEL else 0] = 0
+        for j in range(used):
+            column = pointer(address + 4 * (lo + j) * across, space)
+            into = at(space, lo * depth + j)
+            for k in range(depth):
+                into[k * _PANEL] = column[k * down]
+
+
+@kernel
+def _add_block(c: Matrix, beta: float, a: Matrix, m: int, n: int, depth: int, space: Any) -> None:
+    offsets, keep, zero = np.empty(PANEL_ROWS, np.int64), np.float32(beta), np.float32(0)
+    left, tile = pointer(a[0], space), at(space, _PACKED)
+    for top in range(0, m, PANEL_ROWS):
+        rows, lo = min(PANEL_ROWS, m - top), 0
+        for i in range(PANEL_ROWS):
+            offsets[i] = min(top + i, m - 1) * a[1]
+        while lo < n:
+            width = _PANEL if lo % _PANEL == 0 and n - lo > _PANEL - _VECTOR else _VECTOR
+            out = pointer(c[0] + 4 * (top * c[1] + lo), space)
+            whole = rows == PANEL_ROWS and lo + width <= n
+            into, gap, old = (out, c[1], keep) if whole else (tile, _PANEL, zero)
+            panel = at(space, (lo - lo % _PANEL) * depth + lo % _PANEL)
+            if width == _PANEL:
+                simd.wide_panel(into, gap, old, left, at(offsets, 0), a[2], panel, depth)
+            else:
+                simd.narrow_panel(into, gap, old, left, at(offsets, 0), a[2], panel, depth)
+            for i in range(0 if whole else rows):
+                made = at(space, _PACKED + i * _PANEL)
+                row = pointer(c[0] + 4 * ((top + i) * c[1] + lo), space)
+                for j in range(min(width, n - lo)):
+                    row[j] = keep * row[j] + made[j] if keep else made[j]
+            lo += width
+    offsets[0] = 0  # Keeps them alive for as long as the pointer is used.
+
+
+@kernel
+def product(
+    c: Matrix, beta: float, a: Matrix, b: Matrix, m: int, n: int, k: int, space: Any
+) -> None:
+    """c ← beta × c + a b, for an m × k by a k × n. The rows of c are contiguous. With beta 0, c may
+    hold anything, even NaN."""
+    most = _PACKED // min(k, _DEPTH) // _PANEL * _PANEL
+    for lo in range(0, n, most):
+        width, part = min(most, n - lo), (c[0] + 4 * lo, c[1], 1)
+        for first in range(0, k, _DEPTH):
+            depth = min(_DEPTH, k - first)
+            _pack((b[0] + 4 * (first * b[1] + lo * b[2]), b[1], b[2]), depth, width, space)
+            left = a[0] + 4 * first * a[2], a[1], a[2]
+            _add_block(part, 1.0 if first else beta, left, m, width, depth, space)

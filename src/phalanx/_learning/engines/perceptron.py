@@ -1,0 +1,65 @@
+"""Gradients of a stack of dense layers on the CPU, by a kernel of our own."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from phalanx._compute.cpu import perceptron
+from phalanx._core.arrays import Indices
+from phalanx._learning.engines.batch import Minibatch
+from phalanx._learning.engines.layerwise import Layerwise
+from phalanx._learning.network import Network, Weights
+from phalanx._learning.objectives import Classification, Objective
+from phalanx.errors import PhalanxError
+
+
+class Perceptron(Layerwise):
+    """It can also write each client's gradient to any row of a larger array."""
+
+    def __init__(self, network: Network, objective: Objective, layers: Indices) -> None:
+        super().__init__(network, objective)
+        self.layers = layers
+
+    @classmethod
+    def of(cls, network: Network, objective: Objective, x: Tensor) -> "Perceptron | None":
+        """For a model that Layerwise serves, if it is such a stack for these inputs."""
+        starts = dict(zip(network.trained, network.layout._starts, strict=False))
+        layers, flat = [], network.call.prepare(x).dim() == 2
+        for name, layer in network.module.named_children():
+            if isinstance(layer, nn.Flatten) and (layer.start_dim, layer.end_dim) == (1, -1):
+                flat = True
+            elif isinstance(layer, nn.Linear) and flat and layer.weight.numel():
+                places = starts[f"{name}.weight"], starts.get(f"{name}.bias", -1)
+                layers.append([layer.in_features, layer.out_features, *places, False])
+            elif isinstance(layer, nn.ReLU) and layers:
+                layers[-1][-1] = True
+            else:
+                return None
+        plain = type(objective).loss is Classification.loss and objective.targets == "classes"
+        return cls(network, objective, np.array(layers, np.int64)) if plain else None
+
+    def outputs(self, weights: Weights, x: Tensor) -> Tensor:
+        flat = weights.flat.detach().contiguous().numpy()
+        return torch.from_numpy(perceptron.forward(self._inputs(x), flat, self.layers))
+
+    def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
+        if not at.shared or batch.soft is not None or out.stride(1) != 1:
+            return super().add(out, beta, alpha, batch, at)
+        return self.add_at(out, np.arange(len(out)), beta, alpha, batch, at)
+
+    def add_at(
+        self, out: Tensor, rows: Indices, beta: float, alpha: float, batch: Minibatch, at: Weights
+    ) -> None:
+        """`add` to `out[rows]`, at shared weights and with no teacher."""
+        labels, scales = batch.y.numpy().ravel(), batch.weight.numpy().ravel() * np.float32(alpha)
+        x, weights = self._inputs(batch.x.flatten(0, 1)), at.flat.detach().contiguous().numpy()
+        given = out.numpy(), rows, float(beta), x, labels, scales, weights, self.layers
+        if not perceptron.add_gradients(*given):
+            raise PhalanxError(
+                f"A batch has labels from {labels.min()} to {labels.max()}, but the model has "
+                f"{self.layers[-1, 1]} classes."
+            )
+
+    def _inputs(self, x: Tensor) -> np.typing.NDArray[np.float32]:
+        rows = self.network.call.prepare(x).detach().numpy()
+        return np.ascontiguousarray(rows, np.float32).reshape(len(x), self.layers[0, 0])
