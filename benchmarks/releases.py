@@ -4,6 +4,7 @@ python benchmarks/releases.py COMMIT
 """
 
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
@@ -35,6 +36,14 @@ def round(model, rounds, clients):
     setting |= {"clients": clients, "byzantine": clients // 5, "rounds": rounds, "eval_every": 999}
     return phalanx.run(data=(x, y), test_data=(x[:100], y[:100]), **setting).seconds_per_round
 
+def study(folder):
+    grid = {"rule": ["median", "krum", "nnm+trimmed_mean"], "seed": [0, 1]}
+    grid |= {"attack": ["sign_flip", "alie", "label_flip"], "progress": False}
+    data = {"data": folder} if folder else {"data": (x, y), "test_data": (x[:10_000], y[:10_000])}
+    started = time.perf_counter()
+    phalanx.compare(**data, **grid, model="mlp", clients=25, byzantine=5, rounds=100)
+    return time.perf_counter() - started
+
 for line in sys.stdin:
     print(eval(line), flush=True)
 """
@@ -48,7 +57,11 @@ CASES = [
 CASES += ["round('mlp', 20, 100)", "round('lenet', 3, 100)", "round('linear', 200, 20)"]
 
 
-def main(commit: str, turns: int = 9) -> None:
+FIRST_RELEASE = "ba34b88"
+MNIST = "PHALANX_BENCHMARK_MNIST"
+
+
+def main(commit: str, cases: list[str] = CASES, turns: int = 9) -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         archive = subprocess.check_output(["git", "archive", commit, "src"], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
@@ -63,12 +76,18 @@ def main(commit: str, turns: int = 9) -> None:
             return float(worker.stdout.readline())
 
         rows = []
-        for case in CASES:
+        for case in cases:
             times = [[timed(worker, case) for worker in workers] for _ in range(turns + 1)][1:]
             now, then = map(statistics.median, zip(*times, strict=True))
             ratio = statistics.median(first / second for first, second in times)
             rows.append([case, milliseconds(now), milliseconds(then), f"{ratio:.2f}"])
     show("Time now, and before", ["Case", "Now, ms", f"{commit}, ms", "Ratio"], rows)
+
+
+def study() -> None:
+    """18 runs on the MNIST folder that the environment names, or on random images of its size."""
+    folder = os.environ.get(MNIST)
+    main(FIRST_RELEASE, [f"study({folder and os.path.abspath(folder)!r})"], turns=3)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ PARTS = {
     "grid": "grid:main",
     "rules": "rules:main",
     "rounds": "rounds:main",
+    "study": "releases:study",
     "stats": "columns:main",
     "growth": "scale:growth",
     "state_dicts": "scale:state_dicts",
