@@ -1,5 +1,7 @@
 """`make gpu` runs these on a CUDA device."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -74,3 +76,17 @@ def test_a_stack_may_pass_two_to_the_31_values():
     x = torch.arange(9.0, device="cuda")[:, None].repeat(1, 2**28)
     assert (phalanx.aggregate(x, "median").value == 4).all()
     assert (stats.mean(x.view(-1, 1024)) - 4).abs().max() < 1e-9
+
+
+def test_a_plain_round_waits_twice():
+    setting = {"attack": "alie(1)", "rule": "trimmed_mean", "byzantine": 4, "eval_every": 9}
+    rounds = phalanx.simulate(device="cuda", rounds=9, **setting)
+    next(rounds)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            next(rounds)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(each.message) for each in caught) <= 2

@@ -1,5 +1,6 @@
 """What can be shown of the GPU code on any machine."""
 
+import gc
 import os
 import re
 import subprocess
@@ -8,12 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.stats
 import torch
+from torch.overrides import TorchFunctionMode
 
 import phalanx
 from phalanx import _compute, stats
 from phalanx._compute.base import Window
 from phalanx._compute.device import TorchBackend
+from phalanx._core import arrays
+from phalanx._learning import residence
 
 FOUND = phalanx.components()
 RULES = [e["name"] for e in FOUND["rules"]] + [f"{e['name']}+median" for e in FOUND["stages"]]
@@ -113,3 +118,72 @@ def test_sums_finish_on_the_host_without_float64(narrow):
 def test_a_missing_gpu_is_a_clear_error(cli):
     outcome = cli("run", "--device", "cuda:99")
     assert outcome.status == 2 and "'cuda:99' is not available" in outcome.err
+
+
+class Waits(TorchFunctionMode):
+    """Counts the calls at which the host would wait for a GPU: reading a value, or indexing by a
+    mask or from the host."""
+
+    READS = ("cpu", "item", "tolist", "nonzero", "unique", "__bool__", "__int__", "__float__")
+    count = 0
+
+    def __torch_function__(self, function, _, given=(), named=None):
+        index = given[1] if function.__name__ in ("__getitem__", "__setitem__") else ()
+        self.count += function.__name__ in self.READS or any(
+            isinstance(part, np.ndarray | list) or getattr(part, "dtype", None) is torch.bool
+            for part in (index if isinstance(index, tuple) else [index])
+        )
+        return function(*given, **named or {})
+
+
+ROWS = np.random.default_rng(0).normal(size=(400, 200)), np.arange(400) % 3
+SMALL = {"data": ROWS, "test_data": ROWS, "clients": 11, "byzantine": 2, "model": "mlp(5)"}
+
+
+@pytest.mark.parametrize(
+    ("rule", "attack"),
+    [("mean", "none"), ("trimmed_mean", "alie(1)"), ("median", "label_flip"), ("krum", "noise")],
+)
+@pytest.mark.parametrize("more", [{}, {"momentum": 0.9, "per_round": 10, "local_epochs": 1}])
+def test_a_plain_round_waits_twice(monkeypatch, rule, attack, more):
+    """Once for the rule's read of the updates, and once to see that the new model is finite."""
+    monkeypatch.setenv("PHALANX_CPU_BACKEND", "torch")
+    rounds = phalanx.simulate(**SMALL, rule=rule, attack=attack, rounds=9, eval_every=9, **more)
+    next(rounds)
+    with Waits() as waits:
+        next(rounds)
+    assert waits.count == 2
+
+
+def test_a_study_sends_its_data_once_and_lets_go_of_it(strict, monkeypatch):
+    shapes, sent = [], arrays.sent
+    monkeypatch.setattr(arrays, "sent", lambda x, to: shapes.append(x.shape) or sent(x, to))
+    gc.collect()
+    before = set(residence._held)
+    grid = {"rule": ["median", "krum"], "attack": ["ipm", "none"], "seed": [0, 1]}
+    assert phalanx.compare(**SMALL, **grid, rounds=2, normalize=True).computed == 8
+    assert shapes.count((400, 200)) == 2  # The training rows and the test rows.
+    gc.collect()
+    assert set(residence._held) <= before
+
+
+@pytest.mark.parametrize(
+    ("rule", "attack"),
+    [("clip(noise=0.1)+mean", "noise"), ("flame", "gaussian"), ("quantize+median", "fang_trim")],
+)
+def test_noise_is_drawn_on_the_device(strict, monkeypatch, rule, attack):
+    rounds = phalanx.simulate(**SMALL, rule=rule, attack=attack, rounds=9, eval_every=9)
+    next(rounds)
+    sizes, convert = [], torch.from_numpy
+    monkeypatch.setattr(torch, "from_numpy", lambda x: sizes.append(x.size) or convert(x))
+    width = next(rounds).updates.shape[1]
+    assert 0 < max(sizes) <= 11 * 32 < width
+
+
+@pytest.mark.parametrize("span", [(0, 1), (5, 1030), (10**12, 10**12 + 50_000)])
+def test_a_device_draws_numpys_numbers(span):
+    backend, (lo, hi) = TorchBackend("cpu"), span
+    expected = np.random.Generator(np.random.PCG64(2**100 + lo).advance(lo)).random(hi - lo)
+    assert backend.random("random", 2**100 + lo, *span).tolist() == expected.tolist()
+    normal = backend.random("standard_normal", 2**100 + lo, *span).numpy()
+    np.testing.assert_allclose(normal, scipy.stats.norm.ppf(expected), rtol=1e-12)

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from phalanx._core import arrays
 from phalanx._core.arrays import Array, DType, Floats, Indices
+from phalanx._core.seeds import uniform_span
 
 Block: TypeAlias = Any
 """Some columns of every row, in whatever form the back end reads fastest."""
@@ -40,6 +41,9 @@ class Mixing:
         """Shares of the old rows, from shares of the new."""
         spread = np.abs(self.weights) * (shares / self.divisors)[:, None]
         return np.asarray(np.bincount(self.rows.ravel(), spread.ravel(), self.inputs), np.float64)
+
+
+Draw = Literal["random", "standard_normal"]
 
 
 class Window(NamedTuple):
@@ -137,6 +141,17 @@ class Backend(ABC):
     def add_moments(self, array: Array, groups: Indices | None, sums: Sums) -> None:
         """Add each row of an array or a block to its group; None is group 0, and -1 is none.
         Integers are read as they are."""
+
+    def random(self, kind: Draw, seed: int, lo: int, hi: int) -> Array:
+        """Entries lo to hi of an endless sequence: the same however it is cut, on any device."""
+        if kind == "random":
+            return uniform_span(seed, lo, hi)
+        from scipy.special import ndtri
+
+        return ndtri(uniform_span(seed, lo, hi).clip(min=2.0**-54))
+
+    def random_rows(self, kind: Draw, seeds: Sequence[int], width: int) -> Array:
+        return self.xp.stack([self.random(kind, seed, 0, width) for seed in seeds])
 
     def moments_into(self, block: Block, mean: Array, variance: Array) -> None:
         self.add_moments(block, None, sums := self.new_sums(1, len(mean)))

@@ -96,7 +96,14 @@ def place(value: Array, device: str | None) -> Array:
     """`value` as a tensor on `device`, or as a NumPy array for None."""
     if device is None:
         return to_host(value)
-    return to_tensor(value).to(holder(device, dtype_of(to_tensor(value))))
+    return sent(to_tensor(value), holder(device, dtype_of(to_tensor(value))))
+
+
+def sent(tensor: Array, device: object) -> Array:
+    """On `device`. CUDA has read ordinary host memory by the time that it returns, so only a copy
+    from pinned memory, which it reads later, need make the host wait."""
+    queued = str(device).startswith("cuda") and tensor.is_cpu and not tensor.is_pinned()
+    return tensor.to(device, non_blocking=queued)
 
 
 def cast(value: Array, dtype: DType) -> Array:

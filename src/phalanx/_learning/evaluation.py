@@ -21,7 +21,7 @@ class Evaluation:
 
     def __init__(self, split: Split, feed: Feed, engine: Loop) -> None:
         self.feed, self.engine, self.objective = feed, engine, engine.objective
-        self.x, self.y = feed.resident(split.x), feed.resident(split.y)
+        self.x, self.y = feed.rows_of(split)
 
     def outputs(self, weights: Weights) -> Tensor:
         def part(lo: int) -> Tensor:

@@ -14,8 +14,9 @@ from phalanx._compute.cpu.perceptron import pixels
 from phalanx._core import arrays
 from phalanx._core.arrays import Indices
 from phalanx._core.config import Config
-from phalanx._data.dataset import Data
+from phalanx._data.dataset import Data, Split
 from phalanx._learning.caller import Preparation
+from phalanx._learning.residence import kept
 from phalanx.errors import PhalanxError
 
 _ROWS = 4096
@@ -26,13 +27,26 @@ class Feed:
 
     def __init__(self, config: Config, data: Data, device: torch.device, module: nn.Module) -> None:
         self.data, self.device, self.augment = data, device, config.augment
-        x, y = data.train.x, data.train.y
-        if data.surrogate is not None:
-            x, y = np.concatenate([x, data.surrogate]), np.pad(y, (0, len(data.surrogate)))
-        self.x, self.y = self.resident(x), self.resident(y)
+        self.x, self.y = kept(data, device, "train", self._training_rows)
         embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
-        self.tokens = data.kind == "text" or (embeds and x.dtype == np.int64)
-        self.prepare = Preparation(self._statistics() if config.normalize else None)
+        self.tokens = data.kind == "text" or (embeds and self.x.dtype == torch.int64)
+        scale = kept(data, device, "scale", self._statistics) if config.normalize else None
+        self.prepare = Preparation(scale)
+
+    def _training_rows(self) -> tuple[Tensor, Tensor]:
+        x, y, surrogate = self.data.train.x, self.data.train.y, self.data.surrogate
+        if surrogate is not None:
+            x, y = np.concatenate([x, surrogate]), np.pad(y, (0, len(surrogate)))
+        return self.resident(x), self.resident(y)
+
+    def rows_of(self, split: Split) -> tuple[Tensor, Tensor]:
+        """The data's own splits are sent only once."""
+
+        def send() -> tuple[Tensor, Tensor]:
+            return self.resident(split.x), self.resident(split.y)
+
+        own = split is self.data.test or split is self.data.validation
+        return kept(self.data, self.device, id(split), send) if own else send()
 
     def over(self, x: Any, y: Any) -> "Feed":
         """The same steps on other rows, which are given as attacks see them."""
@@ -51,7 +65,7 @@ class Feed:
         return tensor.long() if self.tokens else tensor.float()
 
     def resident(self, array: NDArray[Any]) -> Tensor:
-        tensor: Tensor = arrays.to_tensor(array).to(self.device)
+        tensor: Tensor = arrays.sent(arrays.to_tensor(array), self.device)
         return tensor
 
     def fetch(self, rows: Indices) -> tuple[Tensor, Tensor]:

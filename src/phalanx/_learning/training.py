@@ -72,7 +72,7 @@ class LocalTraining:
         def chunk(part: slice) -> None:
             velocity = index = None
             if store is not None and slots is not None and not in_place:
-                index = torch.from_numpy(slots[part]).to(store.device)
+                index = work.feed.resident(slots[part])
                 velocity = torch.index_select(store, 0, index, out=updates[part] if fused else None)
             if fused:
                 engine.add(updates[part], beta, -work.rate * (1 - beta), work.batch(part, 0), start)
@@ -80,8 +80,7 @@ class LocalTraining:
                 own = Weights(updates[part], {name: v[part] for name, v in counters.items()})
                 self._descend(work, part, start, own, Descent(work.rate, beta, velocity))
             if store is not None and index is not None and velocity is not None:
-                for slot, row in zip(index.tolist(), velocity, strict=True):
-                    store[slot] = row
+                store.index_copy_(0, index, velocity)
 
         parallel = self.network.device.type == "cpu" and not engine.draws and not work.projection
         side_by_side(chunk, self._chunks(count), parallel)
@@ -129,7 +128,7 @@ class LocalTraining:
             if work.frozen is not None:
                 bound = work.feed.resident(np.isin(clients, work.frozen[0]))
                 gradients.masked_fill_(bound[:, None] & work.frozen[1][:size], 0.0)
-            rows: Any = slice(None) if busy.all() else work.feed.resident(busy.copy())
+            rows: Any = slice(None) if busy.all() else work.feed.resident(np.flatnonzero(busy))
             weights[rows] += self.optimiser.change(gradients, rows, descent)[rows]
             for row in own.flat if work.projection is not None else ():
                 row.copy_(start.flat + work.projection(row - start.flat))  # type: ignore[misc]

@@ -73,7 +73,7 @@ class Attackers:
 
         def corrupt(x: Tensor, y: Tensor, used: NDArray[np.bool_], ids: Indices, step: int) -> None:
             for i in np.flatnonzero((self.ranks[ids] >= 0) & used.any(axis=1)):
-                rows = slice(None) if used[i].all() else work.feed.resident(used[i])
+                rows = slice(None) if used[i].all() else work.feed.resident(np.flatnonzero(used[i]))
                 rng = seeds.stream(work.seed, "corrupt", work.index, step, ids[i])
                 for name, attack in poisons.items():
                     batch = Batch(

@@ -205,10 +205,9 @@ class View:
     def draw(self, kind: Literal["random", "standard_normal"]) -> Array:
         """One random row for each attacker, from a stream of its own."""
         ids: Sequence[Hashable] = self.own.ids or range(self.f)
-        rows = np.empty(self.own.shape, np.float32)
-        for key, row in zip(ids, rows, strict=True):
-            getattr(self.rng(key), kind)(dtype=np.float32, out=row)
-        return self.asarray(rows)
+        purpose = self._scene.seed, "attack", self._attack.name, self.index
+        keys = [seeds.derive(*purpose, key) for key in ids]
+        return self.own._backend.random_rows(kind, keys, self.own.shape[1])
 
     @cached_property
     def _honest_mean(self) -> Array:

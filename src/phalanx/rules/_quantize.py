@@ -1,6 +1,5 @@
 """Random rounding, as clients do it to send fewer bits."""
 
-import numpy as np
 from pydantic import Field
 
 from phalanx import Stack
@@ -24,7 +23,7 @@ class Quantize(Unconditional, Stage, name="quantize"):
         keys = stack.names or range(len(stack))
 
         def rounded(values: Array, lo: int, hi: int) -> Array:
-            draws = stack.asarray(np.array([round.uniform(lo, hi, key) for key in keys]))
+            draws = stack.xp.stack([round.uniform_for(stack, lo, hi, key) for key in keys])
             level = stack.xp.floor((values - least) / (step + (step == 0)) + draws)
             return least + level.clip(0, levels) * step
 

@@ -94,15 +94,18 @@ class Round:
         """Entries lo to hi of what `rng(*keys).random` gives, without drawing those before."""
         return seeds.uniform_span(self._key(*keys), lo, hi)
 
+    def uniform_for(self, stack: Stack, lo: int, hi: int, *keys: object) -> Array:
+        """The same numbers, as the stack's vectors are. A GPU draws them itself."""
+        return stack._backend.random("random", self._key(*keys), lo, hi)
+
     def noisy(self, row: Stack, deviation: float) -> Stack:
         """A stack of one row plus N(0, deviation²), drawn block by block as it is read."""
         if not deviation:
             return row
-        from scipy.special import ndtri
 
         def add(values: Array, lo: int, hi: int) -> Array:
-            normal = ndtri(self.uniform(lo, hi, "noise").clip(min=2.0**-54))
-            return values + row.asarray(deviation * normal)
+            normal = row._backend.random("standard_normal", self._key("noise"), lo, hi)
+            return values + deviation * normal
 
         return row.mapped(add)
 

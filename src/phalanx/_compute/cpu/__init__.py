@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from phalanx._compute import threads
-from phalanx._compute.base import Backend, Mixing, Sums, Window
+from phalanx._compute.base import Backend, Draw, Mixing, Sums, Window
 from phalanx._compute.cpu import groups, linear, pairs, ranks
 from phalanx._compute.cpu.simd import LANES
 from phalanx._compute.networks import MAX_NETWORK, loading, program
@@ -167,6 +167,13 @@ class CpuBackend(Backend):
         linear.add_moments(
             block.addresses, block.like, _NO_GROUPS if groups is None else groups, *sums
         )
+
+    def random_rows(self, kind: Draw, seeds: Sequence[int], width: int) -> Array:
+        """Whole rows need no inverse of the distribution, and are drawn faster without."""
+        rows = np.empty((len(seeds), width), np.float32)
+        for seed, row in zip(seeds, rows, strict=True):
+            getattr(np.random.Generator(np.random.PCG64(seed)), kind)(dtype=np.float32, out=row)
+        return self.asarray(rows)
 
     def moments_into(self, block: Rows, mean: Array, variance: Array) -> None:
         linear.moments(block.addresses, block.like, mean, variance)

@@ -2,15 +2,15 @@
 
 import importlib.util
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import array_api_compat.torch
 import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx._compute.base import Backend, Mixing, Sums, Window
-from phalanx._compute.device import ranks
+from phalanx._compute.base import Backend, Draw, Mixing, Sums, Window
+from phalanx._compute.device import pcg, ranks
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT32, FLOAT64, Array, DType, Floats, Indices
 from phalanx.errors import PhalanxError, warn
@@ -89,7 +89,8 @@ class TorchBackend(Backend):
     def _moved(self, value: Array) -> Tensor:
         """On the device, in its own type if the device has it: narrow values travel faster."""
         tensor: Tensor = arrays.to_tensor(value)
-        return arrays.cast(tensor, self._held(arrays.dtype_of(tensor))).to(self.device)  # type: ignore[no-any-return]
+        held = self._held(arrays.dtype_of(tensor))
+        return cast(Tensor, arrays.sent(arrays.cast(tensor, held), self.device))
 
     def asarray(self, value: Array, dtype: DType | None = None) -> Array:
         return arrays.cast(self._moved(value), self._held(dtype or FLOAT64))
@@ -156,6 +157,12 @@ class TorchBackend(Backend):
         if not explain:
             return mean, block[:0]
         return mean, ranks.window_places(block, window, least, most, mean.dtype)
+
+    def random(self, kind: Draw, seed: int, lo: int, hi: int) -> Array:
+        if self.wide != FLOAT64:
+            return self.asarray(super().random(kind, seed, lo, hi))
+        drawn = pcg.uniform(seed, lo, hi, self.device)
+        return drawn if kind == "random" else torch.special.ndtri(drawn.clamp_(min=2.0**-54))
 
     def new_sums(self, groups: int, width: int) -> Sums:
         device = self.device if self.wide == FLOAT64 else "cpu"

@@ -1,0 +1,28 @@
+"""Keeping a data set on its device from one run of a study to the next."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+
+from phalanx._data.dataset import Data
+
+T = TypeVar("T")
+_MOST = 4
+"""A study may have a split for each seed, and a device has little memory."""
+_held: dict[tuple[int, torch.device], dict[Hashable, Any]] = {}
+
+
+def kept(data: Data, device: torch.device, name: Hashable, make: Callable[[], T]) -> T:
+    """What `make` gave for this data, device and name. It goes when the data does."""
+    key = id(data), device
+    if (own := _held.get(key)) is None:
+        for old in list(_held)[: 1 - _MOST]:
+            _held.pop(old, None)
+        own = _held[key] = {}
+        weakref.finalize(data, _held.pop, key, None)
+    if name not in own:
+        own[name] = make()
+    made: T = own[name]
+    return made
