@@ -42,11 +42,13 @@ def fashion():
 @pytest.fixture(autouse=True)
 def _forget_plugins():
     """What one test registers must not reach the next."""
+    assert phalanx.components  # Imports every built-in.
+    before = {kind: dict(family) for kind, family in component._REGISTRY.items()}
     yield
     plugins.SOURCES.clear()
-    for family in component._REGISTRY.values():
-        for name in [name for name, cls in family.items() if not component.is_builtin(cls)]:
-            del family[name]
+    for kind, family in component._REGISTRY.items():
+        family.clear()
+        family.update({k: cls for k, cls in before[kind].items() if component.is_builtin(cls)})
 
 
 class Outcome(NamedTuple):

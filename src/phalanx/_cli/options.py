@@ -51,7 +51,7 @@ def _flag(name: str) -> inspect.Parameter:
         ]
     else:
         metavar = extra["metavar"] or ("N" if kinds == {int} else "X")
-        parser = _number if kinds <= {int, float} or name == "validation" else str
+        parser = _number if kinds <= {int, float} or name in ("validation", "f") else str
         option = typer.Option(f"--{dashed}", help=text, metavar=metavar, parser=parser)
         annotation = Annotated[list[str] | None, option]
     return inspect.Parameter(

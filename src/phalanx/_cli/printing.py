@@ -4,7 +4,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from phalanx._core.config import Config
-from phalanx._studies.tables import aligned, attack_label
+from phalanx._studies.tables import aligned, attack_label, cost_rows, duration, ratio
 from phalanx.errors import printable
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ def comparison(result: "Comparison") -> None:
         names = " or ".join(dict.fromkeys(each.headline for each in result.runs))
         print(f"Test {names}, with " + ", ".join(f"{k} = {configs[0][k]}" for k in shared))
         print(f"\n{result}")
+        for table in result._tables() if any(each.backdoor for each in result.runs) else ():
+            if rows := cost_rows([c for c in result.costs if c["setting"] == table.setting]):
+                title = ", ".join(filter(None, ["Without an attack, against mean", table.title]))
+                print("\n".join(["", title, *aligned(rows)]))
     for note in dict.fromkeys(n for each in result.runs for n in each.notes if "diverged" not in n):
         print(note)
     if result.reused:
@@ -94,6 +98,11 @@ def run(result: "Run") -> None:
             f"Detection: precision {found['precision']:.2f}, recall {found['recall']:.2f}, "
             f"false-positive rate {found['false_positive_rate']:.2f}"
         )
+    if (found := result.filtering) and found["recall"] is not None:
+        print(
+            f"Drops in attacked rounds: precision {ratio(found['precision'])}, recall "
+            f"{ratio(found['recall'])}, false-positive rate {ratio(found['false_positive_rate'])}"
+        )
     if tasks := result.continual:
         header = ["after task", *(f"on {k + 1}" for k in range(len(tasks["matrix"])))]
         rows = [[str(k), *map(_figure, row)] for k, row in enumerate(tasks["matrix"], 1)]
@@ -102,6 +111,16 @@ def run(result: "Run") -> None:
             print(f"{name.replace('_', ' ').capitalize()}: {tasks[name]:.4f}")
     for note in result.notes:
         print(note)
+    if (found := result.backdoor) and found["peak"] is not None:
+        lasting = [duration(found, name) for name in ("lifespan", "half_life")]
+        print(
+            f"Backdoor: {found['turns']:,} poisoned updates in rounds {found['start']} to "
+            f"{found['stop']}, peak {found['peak']:.4f}"
+            + ", lifespan {}, half-life {}".format(*lasting)
+            * (found["lifespan"] is not None)
+        )
+    if found and found["clean_success"] is not None:
+        print(f"The same trigger without the attack: {found['clean_success']:.4f}")
     if result.backdoor_success is not None:
         print(f"Backdoor success: {result.backdoor_success:.4f}")
     for name in sorted(result.metrics, key=lambda name: name == result.headline):

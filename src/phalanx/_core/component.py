@@ -11,6 +11,20 @@ from phalanx._core import plugins, spec
 from phalanx.errors import PhalanxError, unknown
 
 _REGISTRY: dict[str, dict[str, type["Component"]]] = {}
+_FIRST_NAMES = """
+adaptive adaptive_clip adaptive_zero alie arc badnets bias bucketing bulyan caf centered_clipping
+cfed cge classes clip cnn constant cosine dba default dirichlet dnc ewc fang_krum fang_trim
+finetune flame fldetector fltrust foolsgold full gaussian geometric_median hadamard iid ipm kaiming
+krum label_flip lenet linear lwf mda meamed mean mean_reversal median mimic min_max min_sum mlp
+monna mpaf multi_krum natural neurotoxin nnm noise none nonfinite normal phocas poisonedfl quantity
+quantize replay resnet18 rlr scaling shards sign_flip sign_vote signguard smea step sum tailored
+textcnn trimmed_mean xavier
+"""
+_RESERVED = frozenset(_FIRST_NAMES.split())
+"""No plugin can have had one of these. Any other built-in gives way to a plugin of its name, so
+that a new method breaks nobody who wrote it first."""
+RESOLVED: dict[str, Any] = {}
+"""What specs of built-ins stand for, until another component is registered."""
 _LIST = re.compile(r"'[\d.]+(, ?[\d.]+)+'")
 C = TypeVar("C", bound="Component")
 
@@ -97,9 +111,10 @@ class Component(Schema):
         if not cls.name.isidentifier():
             raise PhalanxError(f"{name!r} cannot be a name: use letters, digits and underscores.")
         family = _REGISTRY.setdefault(cls._family, {})
-        if cls.name in family and is_builtin(family[cls.name]):
+        if cls.name in family and is_builtin(family[cls.name]) and cls.name in _RESERVED:
             raise PhalanxError(f"{cls.name!r} is a built-in {cls._family}: choose another name.")
         family[cls.name] = cls
+        RESOLVED.clear()
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_"):

@@ -1,6 +1,6 @@
 """The settings of one experiment: the one schema behind flags, keyword arguments and TOML keys."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -78,16 +78,37 @@ class Config(Schema):
     byzantine: int | None = _setting(
         None, "How many clients attack. Default: none in run, a fifth in compare and audit.", ge=0
     )
-    f: int | None = _setting(
+    f: Annotated[int, Field(ge=0)] | Literal["safe"] | None = _setting(
         None,
-        "How many attackers the rule should withstand. Default: byzantine, scaled to the cohort "
-        "and rounded up.",
-        ge=0,
+        "How many attackers the rule should withstand; safe is the most that any sampled cohort "
+        "holds, with 99% confidence. Default: byzantine, scaled to the cohort and rounded up.",
+        "COUNT|safe",
     )
     partition: Any = _setting("iid", "How the data is divided among clients.", "SPEC")
     attack: Any = _setting("none", "What the attackers do.", "SPEC")
     rule: Any = _setting("mean", "The defence, such as nnm+trimmed_mean.", "SPEC")
     rounds: int = _setting(200, "How many rounds to train, for each task.", ge=1)
+
+    attack_start: int = _setting(1, "The first round in which attackers attack.", ge=1)
+    attack_stop: int | None = _setting(None, "The last such round. Default: the run's.", ge=1)
+    attack_every: int = _setting(1, "Attack only in every so many of those rounds.", ge=1)
+    forced: int | None = _setting(
+        None,
+        "How many attackers, taking turns, are in the cohort of each attacked round. Default: "
+        "those that are sampled.",
+        ge=1,
+    )
+    attacker_lr: float | None = _setting(
+        None, "The learning rate of attackers while they attack. Default: the others'.", gt=0
+    )
+    attacker_steps: int | None = _setting(None, "Their steps in such a round.", ge=1)
+    attacker_epochs: int | None = _setting(None, "Their passes, in place of steps.", ge=1)
+    rare_data: Any = _setting(
+        None, "Rows for edge_case or altermin to give the target label.", "PATH"
+    )
+    clean_run: bool = _setting(
+        True, "For a backdoor, also train without the attack, and measure its trigger there."
+    )
 
     model: Any = _setting(None, "The model. Default: mlp, or textcnn for text.", "SPEC")
     objective: Any = _setting(
@@ -148,6 +169,12 @@ class Config(Schema):
     def _consistent(self) -> Self:
         if self.local_steps is not None and self.local_epochs is not None:
             raise PhalanxError("Give local_steps or local_epochs, not both.")
+        if self.attacker_steps is not None and self.attacker_epochs is not None:
+            raise PhalanxError("Give attacker_steps or attacker_epochs, not both.")
+        if (self.attack_stop or self.attack_start) < self.attack_start:
+            raise PhalanxError(
+                f"attack_stop={self.attack_stop} comes before attack_start={self.attack_start}."
+            )
         if isinstance(self.per_round, float) and self.per_round > 1:
             raise PhalanxError(
                 f"per_round={self.per_round} is neither a whole count nor a fraction up to 1."

@@ -60,6 +60,8 @@ class Data:
     """What was read, and anything that was left out."""
     origin: str = ""
     """A short hash of the rows as they were read, before any split."""
+    rare: NDArray[Any] | None = None
+    """Unlabelled rows for an attack."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -81,7 +83,7 @@ class Data:
         numeric = self.encoding.get("numeric")
         digest = hashlib.sha256(repr((self.kind, self.classes, self.tokens, numeric)).encode())
         digest.update(b"" if self.classes else repr(self.target_scale).encode())
-        parts: list[Any] = [self.surrogate]
+        parts: list[Any] = [self.surrogate, *[self.rare] * (self.rare is not None)]
         for split in filter(None, (self.train, self.test, self.validation)):
             parts += [split.x, split.y, split.users, split.tasks]
         for part in parts:

@@ -25,6 +25,7 @@ _READING = [
     "test_tasks",
     "validation",
     "surrogate",
+    "rare_data",
     "label_column",
     "header",
     "encoding",
@@ -41,6 +42,7 @@ _ENCODING = [
     "min_frequency",
     "pad",
 ]
+_UNLABELLED = ("surrogate", "rare_data")
 SETTINGS = (*_READING, *_ENCODING)
 """The settings whose whole effect is on the data, but for tasks that are cut by class."""
 
@@ -121,8 +123,9 @@ def _read(
         tasks.append(parts)
     if config.validation is not None and not _fraction(config):
         tasks[0]["validation"] = part(config.validation, "validation", options)
-    if config.surrogate is not None:
-        tasks[0]["surrogate"] = part(config.surrogate, "train", replace(options, labelled=False))
+    for name in _UNLABELLED:
+        if (given := getattr(config, name)) is not None:
+            tasks[0][name] = part(given, "train", replace(options, labelled=False))
     clean = targets.tidy if numeric else labels.tidy
     tidy = [{name: clean(raw, options.notes) for name, raw in t.items()} for t in tasks]
     return tidy, options.notes, _checksum([raw for parts in tidy for raw in parts.values()])
@@ -185,7 +188,7 @@ class _Arrays:
 def _encode(tasks: list[Parts], config: Config, notes: list[str], numeric: bool) -> Data:
     groups = {
         name: [(k, parts[name]) for k, parts in enumerate(tasks) if name in parts]
-        for name in ("train", "test", "validation", "surrogate")
+        for name in ("train", "test", "validation", *_UNLABELLED)
     }
     raws = [raw for group in groups.values() for _, raw in group]
     if odd := [raw for raw in raws if (raw.columns is None) != (raws[0].columns is None)]:
@@ -197,7 +200,7 @@ def _encode(tasks: list[Parts], config: Config, notes: list[str], numeric: bool)
         from phalanx._data import features
 
         encoder = features.fit([raw for _, raw in groups["train"]], config, notes)
-    surrogate = [encoder.encode(raw) for _, raw in groups.pop("surrogate")]
+    surrogate, rare = ([encoder.encode(raw) for _, raw in groups.pop(k)] for k in _UNLABELLED)
     classes: tuple[str, ...] = ()
     if numeric:
         encoder.encoding["target"], numbers = targets.standardise(raws, notes)
@@ -231,6 +234,7 @@ def _encode(tasks: list[Parts], config: Config, notes: list[str], numeric: bool)
         surrogate[0] if surrogate else None,
         encoder.encoding,
         tuple(dict.fromkeys(notes)),
+        rare=rare[0] if rare else None,
     )
 
 

@@ -1,7 +1,6 @@
 """A user's module and rows, outside the simulator, matched to the columns of their updates."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +14,7 @@ from phalanx._learning.caller import Caller, Preparation
 from phalanx._learning.function import ModelFunction
 from phalanx._learning.objectives import Objective
 from phalanx._updates.layout import Layout
+from phalanx.attacks._training import Order
 from phalanx.errors import PhalanxError
 
 _BATCH, _RATE = 32, 0.1
@@ -66,7 +66,7 @@ def bind(module: object, layout: Layout, objective: Any) -> Bound:
     function = ModelFunction(
         Caller(module, Preparation()),
         views,
-        layout.size,
+        [layer._replace(name=names[layer.name]) for layer in layout._layers],
         {name for name in free if state[name].requires_grad}
         or free,  # Or it is only for inference.
         resolve(Objective, objective),
@@ -106,23 +106,26 @@ def descend(
     base: Tensor,
     keys: list[tuple[Any, ...]],
     data: tuple[Tensor, Tensor],
-    loss: Callable[..., Tensor] | None,
-    steps: int | None,
-    rate: float | None,
-    projection: Callable[[Tensor], Tensor] | None,
+    order: Order,
 ) -> Tensor:
-    """An update for each of `keys`, which seed its batches. Outside the simulator the clients'
+    """The attackers' updates; `keys` seed their batches. Outside the simulator the clients'
     training is not known, so this is plain SGD with the simulator's defaults."""
     base = function._weights(base)
-    updates = base.new_zeros(len(keys), len(base))
-    for (update, key), step in itertools.product(
-        zip(updates, keys, strict=True), range(steps or 1)
+    updates = base.new_zeros(len(order.attackers), len(base))
+    if order.start is not None:
+        updates += function._weights(order.start)
+    steps = order.steps or (order.epochs or 0) * -(-len(data[0]) // _BATCH) or 1
+    for (update, row), step in itertools.product(
+        zip(updates, order.attackers, strict=True), range(steps)
     ):
-        rows = np.sort(seeds.stream(*key, step).permutation(len(data[0]))[:_BATCH]).tolist()
+        rng = seeds.stream(*keys[row], step)
+        rows = np.sort(rng.permutation(len(data[0]))[:_BATCH]).tolist()
+        batch = data[0][rows], data[1][rows]
+        batch = batch if order.corrupt is None else order.corrupt(*batch, row, rng)
         with torch.enable_grad():
             weights = (base + update).requires_grad_()
-            value = (loss or function.loss)(weights, (data[0][rows], data[1][rows]))
-            update -= (_RATE if rate is None else rate) * torch.autograd.grad(value, weights)[0]
-        if projection is not None:
-            update.copy_(function._tensor(projection(update.clone())).detach())
+            value = order.weight * (order.loss or function.loss)(weights, batch)
+            slope = torch.autograd.grad(value, weights)[0] + order.slope(update, row)
+        update -= (_RATE if order.rate is None else order.rate) * slope
+        order.project(update, row, step, step + 1 == steps)
     return updates

@@ -81,6 +81,9 @@ class Clients:
             index=index,
             clients=clients,
             seats=seats,
-            rate=config.lr * self.schedule.factor(index % config.rounds, config.rounds),
+            rate=self.rate(index),
             rows=rows,
         )
+
+    def rate(self, index: int) -> float:
+        return self.config.lr * self.schedule.factor(index % self.config.rounds, self.config.rounds)

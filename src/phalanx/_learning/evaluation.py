@@ -1,6 +1,7 @@
 """Measuring a model on rows that nobody trains on."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,22 @@ class Evaluation:
 
     def outputs(self, weights: Weights) -> Tensor:
         def part(lo: int) -> Tensor:
-            rows = np.arange(lo, min(lo + _ROWS, len(self.x)))
-            return self.engine.outputs(weights, self.feed.scaled(self.x, rows))
+            return self.engine.outputs(weights, self.rows(lo)[0])
 
         return torch.cat(side_by_side(part, range(0, len(self.x), _ROWS), self.x.is_cpu))
+
+    def rows(self, lo: int) -> tuple[Tensor, Tensor]:
+        """A copy of one batch, as attacks see it."""
+        rows = np.arange(lo, min(lo + _ROWS, len(self.x)))
+        return self.feed.scaled(self.x, rows), self.y[lo : lo + _ROWS].clone()
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return map(self.rows, range(0, len(self.x), _ROWS))
+
+    def outputs_for(self, weights: Weights, batches: Sequence[Tensor]) -> Tensor:
+        """On other rows."""
+        outputs = functools.partial(self.engine.outputs, weights)
+        return torch.cat(side_by_side(outputs, batches, self.x.is_cpu))
 
     def metrics(self, outputs: Tensor) -> dict[str, Any] | None:
         """The objective's, and the mean loss; None if that is not finite."""
@@ -37,18 +50,3 @@ class Evaluation:
             return None
         found = self.objective._measure(outputs, self.y, self.feed.data)
         return found | {"loss": float(losses.mean())}
-
-    def success(
-        self, weights: Weights, stamp: Callable[[Tensor, Tensor], tuple[Any, Any]], target: int
-    ) -> float | None:
-        """The share of stamped rows that get `target`, among those that `stamp` says count."""
-        hits = count = 0
-        for lo in range(0, len(self.x), _ROWS):
-            rows = np.arange(lo, min(lo + _ROWS, len(self.x)))
-            stamped, counted = stamp(
-                self.feed.scaled(self.x, rows), self.y[lo : lo + _ROWS].clone()
-            )
-            predicted = self.engine.outputs(weights, self.feed.like(stamped)).argmax(1)
-            hits += int((predicted[counted] == target).sum())
-            count += int(counted.sum())
-        return hits / count if count else None

@@ -1,7 +1,7 @@
 """The model as a function of a weight vector, as rules and attacks get it."""
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,12 @@ from torch import Tensor
 
 from phalanx._core import arrays
 from phalanx._core.arrays import Array
+from phalanx._core.inputs import Shapes
 from phalanx._learning.caller import Caller
 from phalanx._learning.objectives import Objective
-from phalanx.errors import PhalanxError
+from phalanx._updates.layout import Layer
+from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError, unknown
 
 Pair = tuple[Array, Array]
 _ROWS = 4096
@@ -31,13 +34,50 @@ class ModelFunction:
         self,
         call: Caller,
         views: Callable[[Tensor], dict[str, Tensor]],
-        size: int,
+        layers: Sequence[Layer],
         parameters: Collection[str],
         objective: Objective,
     ) -> None:
-        self._call, self._views, self._size = call, views, size
+        self._call, self._views = call, views
+        self._size, order = layers[-1].columns.stop, list(call.module.state_dict())
+        self._layers = sorted(layers, key=lambda layer: order.index(layer.name))
         self._parameters, self._objective, self._batches = parameters, objective, True
         self._like = next(p for p in call.module.parameters() if p.is_floating_point())
+        self._rows: tuple[tuple[int, ...], int] | None = None
+        """The shape of one input and, for text, how many tokens there are."""
+
+    @property
+    def shapes(self) -> Shapes:
+        """Of the tensors that a weight vector holds, in the order of the model's state dict."""
+        return {layer.name: tuple(layer.shape) for layer in self._layers}
+
+    def columns(self, name: str) -> slice:
+        """Where one of those tensors lies in a weight vector."""
+        for layer in self._layers:
+            if layer.name == name:
+                return layer.columns
+        raise unknown("tensor", name, self.shapes)
+
+    def layers(self, stack: Stack) -> dict[str, Stack]:
+        """As `stack.layers()`, with the names and the order of `shapes`."""
+        found = {}
+        for name, columns, shape in self._layers:
+            if columns.start < columns.stop:
+                found[name] = stack.columns(columns)
+                found[name].meta = {"shape": shape, "columns": columns}
+        return found
+
+    @property
+    def buffers(self) -> list[str]:
+        """The tensors that no gradient reaches, such as running statistics."""
+        return [layer.name for layer in self._layers if layer.name not in self._parameters]
+
+    def random_inputs(self, count: int, rng: np.random.Generator) -> Tensor:
+        """Uniform on [0, 1], or random tokens. Outside the simulator, it needs rows to go by."""
+        if self._rows is None:
+            raise PhalanxError("The shape of the model's inputs is not known: pass root_data=.")
+        shape, tokens = (count, *self._rows[0]), self._rows[1]
+        return self._tensor(rng.integers(tokens, size=shape) if tokens else rng.random(shape, "f4"))
 
     def outputs(self, weights: Array, inputs: Array) -> Tensor:
         """What the model returns, such as rows × classes logits."""
@@ -73,6 +113,30 @@ class ModelFunction:
         if isinstance(weights, Tensor):
             return found.to(weights.device, weights.dtype)
         return found if graph else arrays.cast(arrays.to_host(found), arrays.FLOAT64)
+
+    def fit(
+        self,
+        weights: Array,
+        data: Pair,
+        rng: np.random.Generator,
+        *,
+        epochs: int,
+        rate: float,
+        momentum: float = 0.9,
+        batch: int = 64,
+        loss: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor] | None = None,
+    ) -> Tensor:
+        """One vector after SGD on `data`, with undamped momentum, as a tensor. `loss` takes the
+        weights and a batch. Running statistics stay as they are."""
+        own = self._weights(weights).detach().clone()
+        (x, y), velocity = (self._tensor(part).detach() for part in data), torch.zeros_like(own)
+        for _ in range(epochs):
+            for rows in self._tensor(rng.permutation(len(y))).split(batch):
+                with torch.enable_grad():
+                    at = own.detach().requires_grad_()
+                    (slope,) = torch.autograd.grad((loss or self.loss)(at, (x[rows], y[rows])), at)
+                own.sub_(velocity.mul_(momentum).add_(slope), alpha=rate)
+        return own
 
     def module(self, weights: Array) -> Any:
         """An ordinary torch module with copies of these weights, which takes the same inputs."""

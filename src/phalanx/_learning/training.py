@@ -82,13 +82,14 @@ class LocalTraining:
             if store is not None and index is not None and velocity is not None:
                 store.index_copy_(0, index, velocity)
 
-        parallel = self.network.device.type == "cpu" and not engine.draws and not work.projection
+        parallel = self.network.device.type == "cpu" and not engine.draws
         side_by_side(chunk, self._chunks(count), parallel)
         return Weights(updates, counters)
 
     def _is_one_gradient(self, work: Work) -> bool:
         """Whether the update is one scaled gradient, so that `_descend` can be skipped."""
         extras = work.penalty or work.frozen or work.projection or self.config.weight_decay
+        extras = extras or work.scale != 1 or work.offset is not None
         plain = self.optimiser.linear and not extras and not self.network.buffered
         return plain and work.rows.shape[1] == 1
 
@@ -112,16 +113,19 @@ class LocalTraining:
     ) -> None:
         """Any number of steps, with any optimiser. `own` ends as the clients' updates."""
         config, size, clients = self.config, self.network.size, work.clients[part]
-        weights = own.flat.copy_(start.flat)[:, :size]
+        weights, fresh = own.flat.copy_(start.flat)[:, :size], work.offset is None
+        if work.offset is not None:
+            own.flat.add_(work.offset[part])
         gradients, engine = weights.new_empty(len(weights), size), work.engine or self.engine
-        for step, busy in enumerate(work.rows[part].max(axis=2).T >= 0):
+        busy_in = work.rows[part].max(axis=2).T >= 0
+        for step, busy in enumerate(busy_in):
             if not busy.any():
                 break
-            at = start if step == 0 and not self.network.buffered else own
-            engine.add(gradients, 0.0, 1.0, work.batch(part, step), at)
+            at = start if fresh and step == 0 and not self.network.buffered else own
+            engine.add(gradients, 0.0, work.scale, work.batch(part, step), at)
             if config.weight_decay:
                 gradients.add_(weights, alpha=config.weight_decay)
-            if config.prox and step:
+            if config.prox and (step or not fresh):
                 gradients.add_(weights - start.flat[:size], alpha=config.prox)
             if work.penalty is not None:
                 gradients += work.penalty(weights, clients)
@@ -130,6 +134,8 @@ class LocalTraining:
                 gradients.masked_fill_(bound[:, None] & work.frozen[1][:size], 0.0)
             rows: Any = slice(None) if busy.all() else work.feed.resident(np.flatnonzero(busy))
             weights[rows] += self.optimiser.change(gradients, rows, descent)[rows]
-            for row in own.flat if work.projection is not None else ():
-                row.copy_(start.flat + work.projection(row - start.flat))  # type: ignore[misc]
+            if work.projection is not None:
+                for i in np.flatnonzero(busy):
+                    turn = int(clients[i]), step, not busy_in[step + 1 :, i].any()
+                    own.flat[i] = start.flat + work.projection(own.flat[i] - start.flat, *turn)
         own.flat.sub_(start.flat)

@@ -35,8 +35,13 @@ class Work:
     """A gradient to add, from some clients' weights and their ids."""
     frozen: tuple[Indices, Tensor] | None = None
     """Some clients, and a mask of the coordinates that they leave alone."""
-    projection: Callable[[Tensor], Tensor] | None = None
-    """Changes each client's update after every step."""
+    projection: Callable[[Tensor, int, int, bool], Tensor] | None = None
+    """Changes an update after every step, given its client, the step, and whether it is the
+    last."""
+    scale: float = 1.0
+    """What multiplies the loss on the data."""
+    offset: Tensor | None = None
+    """Each client's update so far."""
     engine: Loop | None = None
     """Where gradients come from, if not from the objective."""
 

@@ -1,6 +1,5 @@
 """The simulated attackers: they poison their training, and then forge their updates."""
 
-import copy
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,31 +7,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from phalanx._core import arrays, seeds
+from phalanx._core import seeds
 from phalanx._core.arrays import Indices
-from phalanx._data.trigger import Trigger
-from phalanx._learning import momentum
-from phalanx._learning.engines import OwnLoss
-from phalanx._learning.sampling import Sampler
 from phalanx._learning.work import Work
+from phalanx._protocols.retraining import Retraining, corrupted
 from phalanx._protocols.server import Server
 from phalanx._protocols.setting import Setting, new_network
 from phalanx._protocols.state import State
 from phalanx._updates.stack import Stack
-from phalanx.attacks import Batch
 from phalanx.attacks._probe import Probe
-from phalanx.attacks._view import Scene
-
-Retrain = Callable[..., Tensor]
+from phalanx.attacks._scene import Scene
 
 
 class Attackers:
     def __init__(self, setting: Setting, server: Server) -> None:
         self.setting, self.server, self.plan = setting, server, setting.plan
-        self.campaign = self.plan.campaign.fitted(Trigger(self.plan.data))
+        self.campaign = setting.fitted(self.plan.campaign)
+        config = self.plan.config
+        self.own_schedule = bool(
+            config.attacker_lr or config.attacker_steps or config.attacker_epochs
+        )
         self.ranks = np.full(self.plan.clients, -1)
         """Each client's place among the attackers, or -1."""
         self.ranks[self.plan.attackers] = np.arange(len(self.plan.attackers))
@@ -46,19 +42,19 @@ class Attackers:
 
     def excuse(self, work: Work) -> Work:
         """Without the attackers, if nothing will ever read their updates or their momenta."""
-        if not (self.campaign.active(work.index) and self._dispensable):
+        if not (self.campaign.acts(work.index) and self._dispensable):
             return work
         return work.of(np.flatnonzero(self.ranks[work.clients] < 0))
 
     @functools.cached_property
     def _dispensable(self) -> bool:
         plan, (attack, *others) = self.plan, self.campaign.attacks
-        if others or not attack._ignores_own or (attack.stop or plan.rounds) < plan.rounds:
+        if others or not attack._ignores_own or len(plan.attacked) < plan.rounds - plan.attacked[0]:
             return False
         probed = attack.sees == "defence" and "reference" in plan.defence._needs  # By their mean.
         if probed or "model" in attack._needs or self.setting.network.first.counters:
             return False
-        cohorts = map(self.setting.sample, range(plan.rounds))
+        cohorts = map(plan.cohort_of, range(plan.rounds))
         return plan.byzantine < plan.cohort or all((self.ranks[c] < 0).any() for c in cohorts)
 
     def poison(self, work: Work, state: State) -> Work:
@@ -66,70 +62,21 @@ class Attackers:
         for attack in active.values() if state.last_change is not None else ():
             if (mask := attack.frozen_coordinates(state.last_change)) is not None:
                 work = replace(work, frozen=(self.plan.attackers, mask))
-        poisons = {name: attack for name, attack in active.items() if attack._corrupts}
-        if not poisons:
+        if not self.campaign.corrupting(state.index):
             return work
         states, classes = self.states(state), len(self.plan.data.classes)
 
-        def corrupt(x: Tensor, y: Tensor, used: NDArray[np.bool_], ids: Indices, step: int) -> None:
-            for i in np.flatnonzero((self.ranks[ids] >= 0) & used.any(axis=1)):
-                rows = slice(None) if used[i].all() else work.feed.resident(np.flatnonzero(used[i]))
-                rng = seeds.stream(work.seed, "corrupt", work.index, step, ids[i])
-                for name, attack in poisons.items():
-                    batch = Batch(
-                        x=x[i, rows].clone(),
-                        y=y[i, rows].clone(),
-                        classes=classes,
-                        attacker=int(self.ranks[ids[i]]),
-                        rng=rng,
-                        state=states.get(name),
-                    )
-                    with torch.enable_grad():
-                        made = attack.corrupt(batch)
-                    x[i, rows], y[i, rows] = made
+        def corrupt(x: Tensor, y: Tensor, rank: int, rng: np.random.Generator) -> tuple[Any, Any]:
+            return self.campaign.corrupt(work.index, states, x, y, classes, rank, rng)
 
-        return replace(work, corrupt=corrupt)
+        return corrupted(work, {k: i for i, k in enumerate(self.plan.attackers.tolist())}, corrupt)
 
-    def retraining(self, work: Work, state: State) -> Retrain | None:
-        """`view.train`, for attacks that need the model. Call it before the cohort trains, which
-        changes the attackers' momenta."""
-        if "model" not in self.campaign.needs:
+    def retraining(self, work: Work, state: State) -> Retraining | None:
+        wanted = self.own_schedule or "model" in self.campaign.needs
+        if not (wanted and self.campaign.acts(state.index)):
             return None
-        places = np.flatnonzero(self.ranks[work.clients] >= 0)
-        own = replace(work.of(places), seats=np.arange(len(places)))
-        momenta = state.momenta and momentum.copy_of(state.momenta, own.clients, work.rate)
-
-        def train(**changes: Any) -> Tensor:
-            with torch.no_grad():
-                changed, training = self._changed(own, **changes), self.setting.clients.training
-                return training.train(changed, state.model, copy.deepcopy(momenta)).flat
-
-        return train
-
-    def _changed(
-        self, work: Work, data: Any, loss: Any, steps: int | None, rate: Any, projection: Any
-    ) -> Work:
-        clients, config = self.setting.clients, self.setting.config
-        task, within = divmod(work.index, config.rounds)
-        sampler = clients.sampler(task)
-        if data is not None:
-            work = replace(work, feed=work.feed.over(*data), corrupt=None)
-            sampler = Sampler([np.arange(len(data[1]))] * clients.count, config.seed, "own", task)
-        if steps is not None:
-            rows = sampler.steps(work.clients, within, steps, config.batch_size)
-            work = replace(work, rows=rows, retouch=None)
-        elif data is not None:
-            rows = clients.rows(sampler, work.clients, within, config.batch_size)
-            work = replace(work, rows=rows, retouch=None)
-
-        def projected(update: Tensor) -> Tensor:
-            return update.copy_(arrays.to_tensor(projection(update)))
-
-        return replace(
-            work,
-            rate=work.rate if rate is None else float(rate),
-            engine=loss and OwnLoss(clients.training.engine, loss),
-            projection=projection and projected,
+        return Retraining(
+            self.setting, work.of(np.flatnonzero(self.ranks[work.clients] >= 0)), state
         )
 
     def _data(self, index: int, places: Callable[[int], Any]) -> tuple[Tensor, Tensor]:
@@ -146,10 +93,10 @@ class Attackers:
         return self._data(index, lambda count: rng.permutation(count)[: config.root_size])
 
     def strike(
-        self, cohort: Indices, clean: Stack, retrain: Retrain | None, state: State
+        self, cohort: Indices, clean: Stack, retrain: Retraining | None, state: State
     ) -> tuple[State, Stack, dict[str, Any]]:
         """What the server is sent, and what the attacks measured."""
-        if self.campaign.idle:
+        if not self.campaign.acts(state.index):
             return state, clean, {}
         plan, config, ids = self.plan, self.setting.config, cohort.tolist()
         attacking = self.ranks[cohort] >= 0
@@ -178,6 +125,11 @@ class Attackers:
             model=self.setting.function,
             data=functools.partial(self._data, state.index),
             train=retrain,
+            own_schedule=self.own_schedule,
+            ranks=self.ranks[cohort[attacking]].tolist(),
+            classes=len(plan.data.classes),
+            rate=config.attacker_lr or self.setting.clients.rate(state.index),
+            server_rate=config.server_lr or 1.0,
         )
         with torch.enable_grad():
             step = self.campaign.strike(scene, state.attack)

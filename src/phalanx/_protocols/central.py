@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx._core.arrays import Indices
-from phalanx._protocols.attackers import Attackers, Retrain
+from phalanx._protocols.attackers import Attackers
+from phalanx._protocols.retraining import Retraining
 from phalanx._protocols.server import Server, Verdict
 from phalanx._protocols.setting import Setting
 from phalanx._protocols.state import Record, State
@@ -25,7 +26,7 @@ class Central:
     def round(self, state: State) -> tuple[State, Record]:
         setting, attackers, server = self.setting, self.attackers, self.server
 
-        cohort = setting.sample(state.index)
+        cohort = setting.plan.cohort_of(state.index)
         work = attackers.poison(setting.assign(cohort, state), state)
         retrain = attackers.retraining(work, state)
         clean, counters = setting.train(attackers.excuse(work), state)
@@ -43,12 +44,13 @@ class Central:
             updates=sent,
             aggregate=verdict.aggregate,
             rejected=verdict.rejected,
-            influence=verdict.influence,
+            influence=verdict.shares,
+            _defence_seconds=verdict.seconds,
             measurements=found | verdict.measurements,
         )
 
     def _judge(
-        self, cohort: Indices, clean: Stack, retrain: Retrain | None, state: State
+        self, cohort: Indices, clean: Stack, retrain: Retraining | None, state: State
     ) -> tuple[State, Stack, dict[str, Any], Verdict] | None:
         """The attack, and then the defence; None if honest training itself has overflowed."""
         try:

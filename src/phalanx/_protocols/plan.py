@@ -1,5 +1,6 @@
 """A configuration checked against its data, with every default filled in."""
 
+import copy
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from phalanx._core import seeds
 from phalanx._core.arrays import Indices
 from phalanx._core.component import Component, resolve
 from phalanx._core.config import Config
+from phalanx._core.inputs import Inputs, Shapes
 from phalanx._data.dataset import Data
 from phalanx._data.partitions import as_partition
 from phalanx._data.tasks import class_tasks
@@ -22,12 +24,14 @@ from phalanx._learning.objectives import Objective
 from phalanx._learning.optimisers import Optimiser, ServerOptimiser
 from phalanx._learning.schedules import Schedule
 from phalanx._learning.start import Start
-from phalanx.attacks._campaign import Campaign
+from phalanx._protocols.budget import checked_budget
+from phalanx.attacks._campaign import Campaign, Window
 from phalanx.errors import PhalanxError, warn
-from phalanx.models import Inputs
 from phalanx.rules._chain import Chain, as_chain
 
 _ROOTED = {"reference", "root_data"}
+_ATTACKERS = ["attack_start", "attack_stop", "attack_every", "forced"]
+_ATTACKERS += ["attacker_lr", "attacker_steps", "attacker_epochs", "clean_run"]
 
 
 class Plan:
@@ -36,11 +40,16 @@ class Plan:
     judged = False
     """Whether the final model is also scored on held-out rows. It changes nothing else."""
 
+    shapes: Shapes
+    """The model's, once `check_fit` has been given them."""
+
     def __init__(self, config: Config, data: Data, byzantine_share: float = 0.0) -> None:
         self.data = data
         self.partition = as_partition(config.partition)
         self.objective = resolve(Objective, config.objective)
-        self.defence, self.campaign = as_chain(config.rule), Campaign.of(config.attack)
+        self.defence = as_chain(config.rule)
+        window = Window(config.attack_start, config.attack_stop, config.attack_every)
+        self.campaign = Campaign(Campaign.of(config.attack).attacks, window)
         self.schedule = resolve(Schedule, config.schedule)
         self.model = resolve_model(config.model, data.kind)
         self.device = named_device(config.device)
@@ -54,8 +63,14 @@ class Plan:
         self.cohort = _cohort(config.per_round, self.clients)
         usual = int(self.clients * byzantine_share)
         self.byzantine = usual if config.byzantine is None else config.byzantine
-        expected = -(-self.byzantine * self.cohort // self.clients)
-        self.f = expected if config.f is None else config.f
+        self.config = config
+        self._check_attackers()
+        expected = config.forced or -(-self.byzantine * self.cohort // self.clients)
+        if config.f == "safe":
+            sizes = self.clients, self.byzantine, self.cohort, self.rounds
+            self.f = checked_budget(self.defence, *sizes)
+        else:
+            self.f = expected if config.f is None else config.f
         self.config = config.but(
             clients=self.clients,
             per_round=self.cohort,
@@ -81,6 +96,50 @@ class Plan:
         self._check(self.byzantine, expected)
         order = seeds.stream(config.seed, "attackers").permutation(self.clients)
         self.attackers: Indices = np.sort(order[order != self.defence._trusted][: self.byzantine])
+        self.attacked: Indices = np.flatnonzero(list(map(self.campaign.acts, range(self.rounds))))
+        """The rounds, from 0, in which an attack acts."""
+        self.rare = self.campaign.choose_rare(data, config.seed)
+        """The training rows that the attack keeps from every client."""
+        if not self.campaign.idle and not len(self.attacked):
+            warn(f"{self.campaign} acts in none of the {self.rounds} rounds.")
+
+    def unattacked(self) -> "Plan":
+        """The same run, with attackers who behave. Rare rows stay withheld."""
+        usual = {name: Config.model_fields[name].default for name in _ATTACKERS}
+        other = copy.copy(self)
+        other.campaign, other.judged = Campaign.of("none"), False
+        other.config = self.config.but(attack=other.campaign, **usual)
+        other.attacked = np.empty(0, np.int64)
+        return other
+
+    @property
+    def clean_rounds(self) -> int:
+        """How many are played before any attack."""
+        return int(self.attacked[0]) if len(self.attacked) else self.rounds
+
+    @property
+    def wants_twin(self) -> bool:
+        """Whether its trigger is also to be measured on the unattacked run's final model."""
+        return bool(self.campaign.measured) and self.config.clean_run and not self.judged
+
+    @property
+    def turns(self) -> int:
+        """How many updates attackers send while they attack."""
+        if self.cohort == self.clients or self.config.forced:
+            return len(self.attacked) * (self.config.forced or self.byzantine)
+        cohorts = map(self.cohort_of, self.attacked.tolist())
+        return sum(int(np.isin(cohort, self.attackers).sum()) for cohort in cohorts)
+
+    def cohort_of(self, index: int) -> Indices:
+        if self.cohort == self.clients:
+            return np.arange(self.clients)
+        rng, forced = seeds.stream(self.config.seed, "cohort", index), self.config.forced
+        if not (forced and self.campaign.acts(index)):
+            return np.sort(rng.choice(self.clients, self.cohort, replace=False))
+        turns = int(np.searchsorted(self.attacked, index)) * forced + np.arange(forced)
+        honest = np.delete(np.arange(self.clients), self.attackers)
+        drawn = rng.choice(honest, self.cohort - forced, replace=False)
+        return np.sort(np.concatenate([self.attackers.take(turns, mode="wrap"), drawn]))
 
     @property
     def hooks(self) -> dict[str, Hooks]:
@@ -127,6 +186,7 @@ class Plan:
                 of_class[group] = k
             owners = [of_class[data.train.y], of_class[data.test.y]]
         owners[0] = owners[0].copy()
+        owners[0][self.rare] = -1
         for method in self.hooks.values():
             owners[0][method.held_out(self.config, data)] = -1
         if (
@@ -153,10 +213,27 @@ class Plan:
         """The configuration as plain values. `run` takes them again, unless objects were given."""
         return {key: _plain(value) for key, value in self.config}
 
-    def _check(self, byzantine: int, expected: int) -> None:
-        config = self.config
+    def check_fit(self, shapes: Shapes) -> None:
+        self.shapes = shapes
+        methods: list[Any] = [*self.defence._links, *self.campaign.attacks]
+        for method in methods:
+            method.check_fit(self.inputs, shapes)
+
+    def _check_attackers(self) -> None:
+        byzantine, forced = self.byzantine, self.config.forced
         if byzantine > self.clients:
             raise PhalanxError(f"byzantine={byzantine} is more than the {self.clients} clients.")
+        least, most = byzantine - (self.clients - self.cohort), min(byzantine, self.cohort)
+        if forced and not least <= forced <= most:
+            raise PhalanxError(
+                f"forced={forced} cannot be: {self.cohort} of {self.clients} clients hold from "
+                f"{max(least, 0)} to {most} of the {byzantine} attackers."
+            )
+        if forced and self.config.f == "safe":
+            raise PhalanxError("f='safe' is for sampled attackers, but these are forced. Give f.")
+
+    def _check(self, byzantine: int, expected: int) -> None:
+        config = self.config
         self.defence._check(self.cohort, self.f)
         self.campaign.check_size(self.cohort, expected)
         self.campaign.check_classes(len(self.data.classes))
@@ -188,6 +265,12 @@ class Plan:
             )
         if (rule := self.defence.rule).scale_free and (config.server_lr or 1.0) >= 1:
             warn(f"{rule.name} moves every weight by 1 a round. Set a server_lr such as 0.001.")
+        plain = self.server_optimiser.plain and not config.server_momentum
+        if rule.sets_model and not (plain and config.server_lr == 1):
+            raise PhalanxError(
+                f"{rule.name} sets the next model itself: leave out server_lr, server_momentum and "
+                "server_optimizer."
+            )
         if config.augment != "none" and self.data.kind != "image":
             raise PhalanxError(f"augment is for images, but this data is {self.data.kind}.")
         if config.normalize and self.data.kind == "text":

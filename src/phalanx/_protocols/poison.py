@@ -16,7 +16,9 @@ from phalanx._updates.stack import Stack
 from phalanx._updates.tree import as_kind, put_together, take_apart
 from phalanx.attacks._campaign import Campaign
 from phalanx.attacks._probe import Probe
-from phalanx.attacks._view import NEEDS, Scene
+from phalanx.attacks._scene import Scene
+from phalanx.attacks._training import Order
+from phalanx.attacks._view import NEEDS
 from phalanx.errors import PhalanxError, warn
 from phalanx.rules import State
 from phalanx.rules._chain import as_chain
@@ -95,7 +97,7 @@ def poison(
     budget = len(rows) if f is None else f
     campaign.check_size(len(clean), len(rows))
     for each in campaign.attacks:
-        if each._corrupts:
+        if each._corrupts and not each.spare_trigger and "model" not in campaign.needs:
             warn(f"{each.name} poisons training data, which poison cannot do: use phalanx.run.")
     if defence is not None:
         defence._check(len(clean), budget)
@@ -130,6 +132,7 @@ def poison(
         model=known.model,
         data=None if data is None else functools.partial(_rows, own.root_data),
         train=functools.partial(_train, own, keys),
+        classes=_classes(own),
     )
     step = campaign.strike(scene, state)
     forged: dict[Hashable, Array] = {}
@@ -148,14 +151,21 @@ def _rows(data: Any, places: Callable[[int], Any]) -> tuple[Any, Any]:
     return data[0][rows].clone(), data[1][rows].clone()
 
 
-def _train(own: Supplies, keys: list[tuple[Any, ...]], data: Any, **options: Any) -> Array:
+def _classes(own: Supplies) -> int:
+    labels = None if own.root_data is None else own.root_data[1]
+    return 0 if labels is None or labels.is_floating_point() else int(labels.max()) + 1
+
+
+def _train(own: Supplies, keys: list[tuple[Any, ...]], order: Order) -> Array:
     from phalanx._learning.binding import as_pair, descend
 
-    if data is None and own.root_data is None:
+    if order.data is None and own.root_data is None:
         raise PhalanxError(f"view.train needs {NEEDS['data']}.")
     assert own.base is not None
-    rows = own.root_data if data is None else as_pair(data, "The data to train on", own.model)
-    return descend(own.model, own.base.values()[0], keys, rows, **options)
+    rows = own.root_data
+    if order.data is not None:
+        rows = as_pair(order.data, "The data to train on", own.model)
+    return descend(own.model, own.base.values()[0], keys, rows, order)
 
 
 def _positions(byzantine: Any, ids: list[Hashable]) -> Indices:

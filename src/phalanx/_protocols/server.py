@@ -1,5 +1,6 @@
 """The simulated server: it runs the defence, and applies the result."""
 
+import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +27,13 @@ class Verdict:
     """None if too few updates were left."""
     state: dict[str, Any] | None = None
     measurements: dict[str, Any] = field(default_factory=dict)
+    nobody: bool = False
+    """Whether the rule used no row, in which case `influence` is equal."""
+    seconds: float = 0.0
+
+    @property
+    def shares(self) -> dict[Any, float] | None:
+        return dict.fromkeys(self.influence or (), 0.0) if self.nobody else self.influence
 
 
 class Server:
@@ -56,6 +64,10 @@ class Server:
         return supplies
 
     def defend(self, sent: Stack, state: State) -> Verdict:
+        started = time.perf_counter()
+        return replace(self._defend(sent, state), seconds=time.perf_counter() - started)
+
+    def _defend(self, sent: Stack, state: State) -> Verdict:
         first = self.plan.defence._links[0].reads_first(len(sent), self.plan.f)
         ids, (sound, bad) = list(sent.ids or ()), sound_rows(sent, first, self.explains)
         supplies = self._supplies(ids, state)
@@ -77,8 +89,9 @@ class Server:
         except TooFewUpdatesError:
             return skipped
         aggregate = outcome.row.values()[0]
-        influence = outcome.influence(ids) if self.explains else None
-        return Verdict(sound, bad, influence, aggregate, outcome.state, outcome.measurements)
+        influence, nobody = outcome.traced(ids) if self.explains else (None, False)
+        found = outcome.state, outcome.measurements
+        return Verdict(sound, bad, influence, aggregate, *found, nobody)
 
     def apply(self, verdict: Verdict, counters: dict[str, Tensor], state: State) -> State:
         """Counters take the cohort's median."""

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from phalanx import _compute
 from phalanx._compute.device import checked_device
 from phalanx._compute.sources import Dense
-from phalanx._core import arrays, seeds
+from phalanx._core import arrays
 from phalanx._core.arrays import Indices
+from phalanx._data.trigger import Trigger
 from phalanx._learning import engines
 from phalanx._learning.building import build_module, seeded
 from phalanx._learning.clients import Clients
@@ -24,6 +25,7 @@ from phalanx._learning.work import Work
 from phalanx._protocols.plan import Plan
 from phalanx._protocols.state import State
 from phalanx._updates.stack import Stack
+from phalanx.attacks._campaign import Campaign
 from phalanx.errors import PhalanxError, unknown
 
 T = TypeVar("T")
@@ -38,14 +40,19 @@ class Setting:
         training, note = new_training(plan, network, feed)
         self.clients = Clients(plan.config, feed, training, plan.divide(), plan.schedule)
         self.notes = [note] if note else []
-        self.function = ModelFunction(
-            network.call, network.views, network.layout.size, network.trained, plan.objective
-        )
+        self.function = model_function(plan, network)
 
     def at_rest(self) -> dict[str, Any]:
         """The parts of a state that start anew with a task: all momentum."""
         at_rest = self.clients.training.at_rest
         return {"momenta": at_rest(self.clients.count), "root_momenta": at_rest(1), "moments": {}}
+
+    def fitted(self, campaign: Campaign) -> Campaign:
+        """With what its backdoors must know of the data."""
+        data, feed = self.plan.data, self.feed
+        stored = data.train.x[self.plan.rare] if data.rare is None else data.rare
+        rare = feed.scaled(feed.resident(stored), np.arange(len(stored))) if len(stored) else None
+        return campaign.fitted(Trigger(data), rare)
 
     def hooks(self, state: State) -> Iterator[tuple[Hooks, Moment]]:
         for name, method in self.plan.hooks.items():
@@ -58,13 +65,6 @@ class Setting:
         source = Dense(arrays.place(held, self.backend.device), self.backend)
         source.height = len(held if rows is None else rows)  # Other rows are never read.
         return Stack._over(source if rows is None else source.take(rows), ids, self.network.layout)
-
-    def sample(self, index: int) -> Indices:
-        plan = self.plan
-        if plan.cohort == plan.clients:
-            return np.arange(plan.clients)
-        rng = seeds.stream(self.config.seed, "cohort", index)
-        return np.sort(rng.choice(plan.clients, plan.cohort, replace=False))
 
     def assign(self, cohort: Indices, state: State) -> Work:
         work = self.clients.assign(cohort, state.index)
@@ -102,6 +102,13 @@ def new_network(plan: Plan, decoy: bool = False) -> tuple[Network, Feed]:
     if plan.start is not None and not decoy:
         plan.start.apply(module)
     return Network(module, plan.device, feed.prepare), feed
+
+
+def model_function(plan: Plan, network: Network) -> ModelFunction:
+    layers = network.layout._layers
+    function = ModelFunction(network.call, network.views, layers, network.trained, plan.objective)
+    function._rows = plan.data.shape, plan.data.tokens
+    return function
 
 
 def new_training(plan: Plan, network: Network, feed: Feed) -> tuple[LocalTraining, str]:

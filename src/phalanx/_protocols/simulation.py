@@ -1,5 +1,6 @@
 """Playing a protocol round after round: its evaluations, its log and its checkpoints."""
 
+import copy
 import functools
 import time
 from dataclasses import dataclass, field, fields, replace
@@ -9,19 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx._core import arrays, seeds
 from phalanx._core.arrays import Indices
 from phalanx._core.state import NewerFormatError
-from phalanx._data.dataset import Split
-from phalanx._learning.evaluation import Evaluation
+from phalanx._protocols.assessment import Assessment, Trial
 from phalanx._protocols.central import Central
 from phalanx._protocols.plan import Plan
 from phalanx._protocols.setting import Setting
-from phalanx._protocols.state import Record
+from phalanx._protocols.state import Record, State
 
-FORMAT, VERSION = "phalanx-checkpoint", 2
-_ROWS = ("cohorts", "shares", "seconds")
-_HELD_OUT = 10_000
+FORMAT, VERSION = "phalanx-checkpoint", 3
+_ROWS = ("cohorts", "shares", "seconds", "defence_seconds")
 
 
 @dataclass
@@ -34,6 +32,9 @@ class Log:
     seconds: list[float] = field(default_factory=list)
     cohorts: list[Indices] = field(default_factory=list)
     shares: list[Any] = field(default_factory=list)
+    defence_seconds: list[float] = field(default_factory=list)
+    success_at_stop: float | None = None
+    """After the attack's last round, where no evaluation need be due."""
 
 
 class Simulation:
@@ -43,9 +44,11 @@ class Simulation:
         self.plan, self.config, self.setting = plan, plan.config, Setting(plan)
         self.protocol = Central(self.setting)
         self.state, self.log = self.protocol.init(), Log()
-        parts = self.setting.feed, self.setting.clients.training.engine
-        self.test = Evaluation(plan.data.test, *parts)
-        self.validation = plan.data.validation and Evaluation(plan.data.validation, *parts)
+        self.assessment = Assessment(self.setting)
+
+    @property
+    def trial(self) -> Trial:
+        return Trial(self.protocol.attackers.campaign, self.state)
 
     @property
     def done(self) -> bool:
@@ -63,6 +66,10 @@ class Simulation:
         if not finite or within == config.rounds or within % (config.eval_every or 1) == 0:
             chance = self.plan.objective._at_chance(self.plan.data)
             metrics = (finite and self._evaluate()) or chance | {"loss": None, "diverged": True}
+        if finite and record.round - 1 in self.plan.attacked[-1:] and "diverged" not in metrics:
+            self.log.success_at_stop = (
+                metrics.get("backdoor_success") if metrics else self._success()
+            )
         export = functools.partial(self.setting.network.export, self.state.model)
         record = replace(record, metrics=metrics, diverged="diverged" in metrics, _export=export)
         self._note(record, played)
@@ -72,6 +79,7 @@ class Simulation:
         log = self.log
         log.diverged = record.diverged
         log.skipped += played and record.aggregate is None
+        log.defence_seconds += [record._defence_seconds] * played
         if self.config.explain and record.influence is not None:
             log.cohorts.append(np.array(list(record.influence)))
             log.shares.append(np.array(list(record.influence.values()), np.float32))
@@ -84,51 +92,16 @@ class Simulation:
             log.history.append({"round": record.round, **record.metrics, **kept})
 
     def _evaluate(self) -> dict[str, Any] | None:
-        """None if the model's loss is not finite."""
-        model = self.state.model
-        outputs = self.test.outputs(model)
-        if (found := self.test.metrics(outputs)) is None:
-            return None
-        if self.config.tasks is not None:
-            correct = arrays.to_host(outputs.argmax(1) == self.test.y)
-            found["task"] = (self.state.index - 1) // self.config.rounds + 1
-            found["task_accuracies"] = [
-                float(correct[task.test].mean()) for task in self.setting.clients.tasks
-            ]
-        if self.validation:
-            own = self.validation.metrics(self.validation.outputs(model)) or {}
-            shown = (name for name in own if name != "loss" or self.plan.objective.headline == name)
-            found |= {f"validation_{name}": own[name] for name in shown}
-        success = self._backdoor_success(self.test)
-        return found if success is None else found | {"backdoor_success": success}
+        found = self.assessment.evaluate(self.state)
+        success = found and self._success()
+        return found if not found or success is None else found | {"backdoor_success": success}
+
+    def _success(self) -> Any:
+        return self.assessment.success(self.state, self.trial)
 
     def held_out(self) -> dict[str, Any]:
-        """The model's figures on the validation rows, or else on training rows that no attacker
-        holds. Choosing by them leaves the test set's figures unbiased."""
-        plan, own = self.plan, self.validation
-        if not own:
-            tasks, rng = self.setting.clients.tasks, seeds.stream(self.config.seed, "held out")
-            known = np.concatenate([task.parts[k] for task in tasks for k in plan.attackers])
-            rest = np.setdiff1d(np.arange(len(plan.data.train)), known)
-            rows = np.sort(rng.permutation(rest if len(rest) else known)[:_HELD_OUT])
-            split = Split(plan.data.train.x[rows], plan.data.train.y[rows])
-            own = Evaluation(split, self.setting.feed, self.test.engine)
-        found = None if self.log.diverged else own.metrics(own.outputs(self.state.model))
-        if found is None:
-            return plan.objective._at_chance(plan.data)
-        return found | {"backdoor_success": self._backdoor_success(own)}
-
-    def _backdoor_success(self, rows: Evaluation) -> float | None:
-        attackers = self.protocol.attackers
-        if (backdoor := attackers.campaign.backdoor) is None or backdoor.target is None:
-            return None
-        state = attackers.states(self.state).get(backdoor.name)
-
-        def stamp(x: Tensor, y: Tensor) -> tuple[Any, Any]:
-            with torch.enable_grad():
-                return backdoor.stamp(x, y, state, len(self.plan.data.classes))
-
-        return rows.success(self.state.model, stamp, backdoor.target)
+        found = None if self.log.diverged else self.assessment.held_out(self.state, self.trial)
+        return found or self.plan.objective._at_chance(self.plan.data)
 
     def checkpoint(self) -> dict[str, Any]:
         """A tree of arrays, from which the run goes on to the same bits."""
@@ -138,26 +111,36 @@ class Simulation:
         log |= {name: np.array(log[name]) for name in _ROWS}
         return {"format": FORMAT, "version": VERSION, "state": state, "log": log}
 
+    def snapshot(self, **changes: Any) -> dict[str, Any]:
+        """A checkpoint on the host, which later rounds leave alone, with `changes` to its state."""
+        saved = self.checkpoint()
+        return dict(_placed(saved | {"state": saved["state"] | changes}, torch.device("cpu")))
+
     def resume(self, saved: dict[str, Any]) -> None:
         if saved.get("version", 1) > VERSION:
             raise NewerFormatError("A checkpoint comes from a later release. Upgrade Phalanx.")
         saved = saved if "version" in saved else _from_version_1(saved)
-        self.state = type(self.state)(**_placed(saved["state"], self.plan.device))
-        self.log = Log(**saved["log"] | {name: list(saved["log"][name]) for name in _ROWS})
+        self.state, log = self.restored(saved["state"]), copy.deepcopy(saved["log"])
+        self.log = Log(**log | {name: list(log.get(name, ())) for name in _ROWS})
+
+    def restored(self, state: dict[str, Any]) -> State:
+        return State(**_placed(state, self.plan.device))
 
 
 def _placed(tree: Any, device: torch.device) -> Any:
+    """A copy."""
     if isinstance(tree, dict):
         return {key: _placed(value, device) for key, value in tree.items()}
     if type(tree) in (list, tuple):
         return type(tree)(_placed(value, device) for value in tree)
-    return tree.to(device, copy=True) if isinstance(tree, Tensor) else tree
+    return tree.to(device, copy=True) if isinstance(tree, Tensor) else copy.deepcopy(tree)
 
 
 def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
     """It held the log and most of the state together, as "progress"."""
     state = dict(saved["progress"])
-    log = {name: state.pop(name) for name in ("diverged", "skipped", "history", *_ROWS)}
+    names = "diverged", "skipped", "history", "cohorts", "shares", "seconds"
+    log = {name: state.pop(name) for name in names}
     state |= {
         "weights": saved["weights"],
         "counters": saved["counters"],

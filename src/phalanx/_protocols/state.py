@@ -55,13 +55,14 @@ class Record:
     rejected: list[int] = field(default_factory=list)
     """The ids whose updates were not finite."""
     influence: dict[int, float] | None = None
-    """Each client's share of the aggregate, unless `explain` is off."""
+    """Each client's share of the aggregate, unless `explain` is off. All are 0 if it used none."""
     measurements: dict[str, Any] = field(default_factory=dict)
     """What the attack and the defence measured."""
     metrics: dict[str, Any] = field(default_factory=dict)
     """The evaluation after this round; empty between evaluations."""
     diverged: bool = False
     """If so, the run ends here."""
+    _defence_seconds: float = field(default=0.0, repr=False, compare=False)
     _export: Callable[[], nn.Module] | None = field(default=None, repr=False)
 
     def model(self) -> nn.Module:

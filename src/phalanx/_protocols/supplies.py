@@ -21,12 +21,13 @@ def gathered(intake: Intake, needs: Any, model: Any, objective: Any, rows: Any) 
     """Only what is needed is looked at, so a call that needs no model never loads torch."""
     base = None if intake.base is None else Stack._over(intake.base, None, intake.columns)
     function = None
-    if model is not None and ("model" in needs or ("base" in needs and base is None)):
+    lacking = base is None and bool(needs.keys() & {"model", "base"})
+    if model is not None and (lacking or needs.keys() & {"model", "layers"}):
         from phalanx._learning.binding import bind
 
         bound = bind(model, intake.columns, objective)
         function = bound.function
-        if base is None:
+        if lacking:
             own = Dense(intake.stack.asarray(bound.weights)[None], intake.backend)
             base = Stack._over(own, None, intake.columns)
             if 2 * np.median(intake.stack.distances(base)) < np.median(intake.stack.norms()):
@@ -38,4 +39,6 @@ def gathered(intake: Intake, needs: Any, model: Any, objective: Any, rows: Any) 
         from phalanx._learning.binding import as_pair
 
         rows = as_pair(rows, "The data", function)
+        if function is not None and rows[0].is_floating_point():
+            function._rows = tuple(rows[0].shape[1:]), 0
     return Supplies(base, None, function, rows)

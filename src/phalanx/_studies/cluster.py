@@ -103,10 +103,10 @@ def _share_of_cores(worker: Any) -> int:
 
 def _work(supplies: str, job: bytes) -> Any:
     worker = distributed.get_worker()
-    function, plan, digest, checkpoint = pickle.loads(job)
+    function, plan, digest, more = pickle.loads(job)
     plan.data = worker.plugins[supplies].data[digest]
     with threads.limited(_share_of_cores(worker)):
-        return function(plan, lambda _: None, checkpoint)
+        return function(plan, lambda _: None, *more)
 
 
 def _lacks(device: str, dask_worker: Any) -> tuple[Any, str | None]:
@@ -131,7 +131,7 @@ def _able(client: Any, device: str) -> list[Any] | None:
 def spread(
     client: Any,
     function: Callable[..., Any],
-    jobs: Mapping[str, tuple[Plan, Path | None]],
+    jobs: Mapping[str, tuple[Plan, Path | None, Any]],
     plugins: Mapping[str, tuple[str, bytes]],
 ) -> Generator[tuple[str, Any]]:
     """Each job's key and outcome, as they finish. Dask tries a lost worker's runs again, and in the
@@ -140,15 +140,15 @@ def spread(
     import cloudpickle
 
     name, futures = f"phalanx-{uuid.uuid4().hex}", dict[Any, str]()
-    able = {device: _able(client, device) for device in {str(p.device) for p, _ in jobs.values()}}
-    data = {plan.data.digest: plan.data for plan, _ in jobs.values()}
+    able = {device: _able(client, device) for device in {str(p.device) for p, *_ in jobs.values()}}
+    data = {plan.data.digest: plan.data for plan, *_ in jobs.values()}
 
     def submit(key: str, turn: str, order: int = 0) -> None:
-        plan, checkpoint = jobs[key]
+        plan, *more = jobs[key]
         light: Any = copy.copy(plan)
         given = {k: v for k, v in plan.settings().items() if k in SETTINGS}
         light.data, light.config = None, plan.config.but(**given)
-        job = cloudpickle.dumps((function, light, plan.data.digest, checkpoint))
+        job = cloudpickle.dumps((function, light, plan.data.digest, more))
         where = {"priority": -order, "workers": able[str(plan.device)]}
         futures[client.submit(_work, name, job, key=f"{name}-{turn}-{key}", **where)] = key
 

@@ -32,3 +32,24 @@ def verdict(seen: Indices, accused: ArrayLike, attackers: Indices) -> dict[str, 
         "accuracy": float((flagged == guilty).mean()),
         "flagged": seen[flagged].tolist(),
     }
+
+
+def filtering(
+    cohorts: Indices, shares: NDArray[Any], attackers: Indices, attacked: NDArray[np.bool_]
+) -> dict[str, float | None]:
+    """Each client's turn counts once, and it is dropped if its share is 0. A ratio with nothing to
+    count is None, and so are all three where nobody was ever dropped."""
+    dropped, guilty = shares == 0, np.isin(cohorts, attackers) & attacked[:, None]
+    during = np.broadcast_to(attacked[:, None], shares.shape)
+
+    def share(of: NDArray[np.bool_], among: NDArray[np.bool_]) -> float | None:
+        return float(of[among].mean()) if among.any() and dropped.any() else None
+
+    weights = (shares * guilty).sum(1, dtype=np.float64)[attacked]
+    return {
+        "precision": share(guilty, dropped & during),
+        "recall": share(dropped, guilty),
+        "false_positive_rate": share(dropped, during & ~guilty),
+        "false_positive_rate_unattacked": share(dropped, ~during),
+        "attackers_share": float(weights.mean()) if guilty.any() else None,
+    }

@@ -11,14 +11,15 @@ from phalanx._studies import own_code
 from phalanx._studies.first_keys import PYDANTIC, first_digest
 from phalanx._studies.own_code import Digest, hashed
 
-_SOURCES = ("data", "test_data", "test_tasks", "surrogate", "vocabulary", "start_from")
+_SOURCES = ("data", "test_data", "test_tasks", "surrogate", "rare_data", "vocabulary", "start_from")
 _ALWAYS = ("rule", "attack", "model")
 
 
 def _own(plan: Plan) -> dict[str, list[Any]]:
     """The objects behind each setting that its spec does not describe."""
     parts: dict[str, Any] = {k: [v] for k, v in plan.config if isinstance(v, Component)}
-    parts |= {"rule": plan.defence._links, "attack": plan.campaign.attacks, "model": [plan.model]}
+    links = [each for link in plan.defence._links for each in (link, *link.inner_rules)]
+    parts |= {"rule": links, "attack": plan.campaign.attacks, "model": [plan.model]}
     own = {name: [p for p in each if not is_builtin(type(p))] for name, each in parts.items()}
     own["start_from"] = [] if plan.start is None else [plan.start.tensors]
     if plan.partition._lists is not None:

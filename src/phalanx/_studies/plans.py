@@ -9,6 +9,7 @@ from typing import Any
 from phalanx._compute.device import named_device
 from phalanx._core.component import resolve
 from phalanx._core.config import Config
+from phalanx._core.inputs import Shapes
 from phalanx._data.dataset import Data
 from phalanx._data.load import Loader, identity
 from phalanx._learning.encoding import documents
@@ -16,7 +17,7 @@ from phalanx._learning.objectives import Objective
 from phalanx._learning.start import Start
 from phalanx._learning.threads import single_threaded_libraries
 from phalanx._protocols.plan import Plan
-from phalanx._protocols.setting import new_network, new_training
+from phalanx._protocols.setting import model_function, new_network, new_training
 
 log = logging.getLogger("phalanx")
 FIFTH = 0.2
@@ -29,6 +30,7 @@ def make_plans(
     `elsewhere` are tried on the CPU, since only their workers know what devices there are."""
     loader, plans = Loader(), []
     done: set[Any] = set()
+    shapes: dict[Any, Shapes] = {}
     starts: dict[Any, Start] = {}
 
     def first_time(*key: Any) -> bool:
@@ -60,8 +62,10 @@ def make_plans(
                 with single_threaded_libraries():
                     network, feed = new_network(trial)
                     new_training(trial, network, feed)
+                shapes[data.shape, model] = model_function(trial, network).shapes
                 if plan.start is not None:
                     plan.start.compare(documents(feed))
+            plan.check_fit(shapes[data.shape, model])
     for warning in {str(each.message): each for each in caught}.values():
         warnings.warn(warning.message, stacklevel=3)
     return plans

@@ -26,6 +26,7 @@ _PATHS = (
     "test_data",
     "validation",
     "surrogate",
+    "rare_data",
     "vocabulary",
     "tasks",
     "test_tasks",

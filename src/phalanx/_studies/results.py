@@ -1,6 +1,5 @@
 """What runs and comparisons return."""
 
-import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +7,8 @@ from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from phalanx._core.console import jsonable
-from phalanx._studies.tables import Table, as_text, tables
+from phalanx._studies.costs import costs
+from phalanx._studies.tables import FILTERING, Table, as_text, mean_of, tables
 
 if TYPE_CHECKING:
     import pandas
@@ -24,7 +24,8 @@ _FIGURES = (
 )
 _DERIVED = ("f", "per_round", "eval_every", "server_lr", "local_steps", "byzantine")
 """Settings whose defaults follow from others."""
-_BULKY = ("influence", "labels", "model")
+_COURSE = ("clean_success", "peak", "lifespan", "half_life")
+_BULKY = ("influence", "labels", "model", "example")
 
 
 def metrics_in(record: dict[str, Any]) -> dict[str, Any]:
@@ -62,7 +63,18 @@ class Run:
     environment: dict[str, Any] = field(default_factory=dict, repr=False)
     """The versions and the hardware that computed it."""
     detection: dict[str, Any] | None = None
+    """Which clients were distrusted over the run as a whole, against the true attackers."""
+    filtering: dict[str, float | None] | None = field(default=None, repr=False)
+    """`precision`, `recall` and `false_positive_rate` of the drops in attacked rounds,
+    `false_positive_rate_unattacked` of the others, and the `attackers_share` of the aggregate."""
+    defence_seconds: float | None = field(default=None, repr=False)
+    """The server's median time for a round's defence."""
     backdoor_success: float | None = None
+    backdoor: dict[str, Any] | None = field(default=None, repr=False)
+    """Its `success`, the same trigger's `clean_success`, and its `peak`, `lifespan` and
+    `half_life`. `docs/backdoors.md` defines them all."""
+    example: dict[str, str] | None = field(default=None, repr=False)
+    """One test row, `plain` and `stamped`, as the report shows it."""
     continual: dict[str, Any] | None = None
     held_out: dict[str, Any] | None = field(default=None, repr=False)
     """In an audit, the final figures on the rows that it chooses by."""
@@ -133,6 +145,13 @@ class Comparison:
         varied = self._varied()
         return [_cell(runs, varied) for runs in self._groups()]
 
+    @property
+    def costs(self) -> list[dict[str, Any]]:
+        """What each rule costs where nobody attacks, for each `setting` that has such runs: the
+        `cost` in the headline metric against `mean` on the same seeds, `defence_seconds` a round,
+        and the `false_positive_rate`. What is not known is None."""
+        return costs(list(zip(self.cells, self._groups(), strict=True)))
+
     def _groups(self) -> list[list[Run]]:
         """Each cell's runs."""
         varied = self._varied()
@@ -145,7 +164,7 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
         counts = {"computed": self.computed, "reused": self.reused, "failed": self.failed}
-        return {"cells": self.cells, **counts}
+        return {"cells": self.cells, "costs": self.costs, **counts}
 
     def to_pandas(self) -> "pandas.DataFrame":
         """One row for each run, with a column for each result and each setting."""
@@ -158,6 +177,9 @@ class Comparison:
             row |= run.metrics
             for figures in (run.continual, run.detection):
                 row |= {k: v for k, v in (figures or {}).items() if k in _FIGURES}
+            row["defence_seconds"] = run.defence_seconds
+            row |= {f"filtering_{k}": v for k, v in (run.filtering or {}).items()}
+            row |= {f"backdoor_{k}": v for k, v in (run.backdoor or {}).items()}
             rows.append(row | run.config | {"fingerprint": run.fingerprint})
         return pandas.DataFrame(rows)
 
@@ -196,26 +218,30 @@ def _cell(runs: Sequence[Run], varied: Sequence[str]) -> dict[str, Any]:
         "rule": config["rule"],
         "attack": config["attack"],
         "setting": {name: config.get(name) for name in varied},
-        headline: _mean(values),
-        "interval": None if _mean(values) is None else interval(values),  # type: ignore[arg-type]
+        headline: mean_of(values),
+        "interval": None if mean_of(values) is None else interval(values),  # type: ignore[arg-type]
         "runs": values,
         "seeds": [run.config["seed"] for run in runs],
         "diverged": sum(run.diverged for run in runs),
         "headline": headline,
         "higher_is_better": runs[0].higher_is_better,
-        **{name: _mean([run.metrics.get(name) for run in runs]) for name in names},
+        **{name: mean_of([run.metrics.get(name) for run in runs]) for name in names},
     }
     if successes := [run.backdoor_success for run in runs if run.backdoor_success is not None]:
         cell["backdoor_success"] = statistics.fmean(successes)
+        cell |= _backdoor(runs)
     for name in ("average_accuracy", "forgetting") if runs[0].continual else ():
         cell[name] = statistics.fmean((run.continual or {})[name] for run in runs)
     return cell
 
 
-def _mean(values: Sequence[Any]) -> float | None:
-    """None if a run has no figure: leaving it out would flatter the cell."""
-    known = all(value is not None and math.isfinite(value) for value in values)
-    return statistics.fmean(values) if known else None
+def _backdoor(runs: Sequence[Run]) -> dict[str, Any]:
+    """Means over the seeds. A duration is a lower bound if it is one in any of them."""
+    own, filters = [run.backdoor or {} for run in runs], [run.filtering or {} for run in runs]
+    found: dict[str, Any] = {name: mean_of([each.get(name) for each in own]) for name in _COURSE}
+    for name in ("lifespan_at_least", "half_life_at_least"):
+        found[name] = any(each.get(name) for each in own)
+    return found | {name: mean_of([each.get(name) for each in filters]) for name in FILTERING}
 
 
 def interval(values: Sequence[float]) -> float | None:

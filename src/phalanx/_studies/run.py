@@ -10,13 +10,12 @@ from torch import nn
 
 from phalanx._core import atomic
 from phalanx._core.atomic import PathLike
-from phalanx._core.console import print_json, progress_bar
+from phalanx._core.console import print_json
 from phalanx._learning.encoding import documents
 from phalanx._learning.feed import Feed
 from phalanx._protocols.plan import Plan
 from phalanx._protocols.setting import new_network
 from phalanx._studies import report
-from phalanx._studies.execution import execute
 from phalanx._studies.plans import make_plans
 from phalanx._studies.request import Request
 from phalanx._studies.results import Run
@@ -53,12 +52,7 @@ def run_request(request: Request, progress: bool | None = None) -> Run:
     weights = None if study.store is None else study.store.path("models", key, ".safetensors")
     module = _stored_model(plan, weights) if weights and study.recall(key) else None
     if module is None:
-        with progress_bar("Training", plan.rounds, progress) as advance:
-            outcome = execute(
-                plan, advance, study.checkpoint(key), study.board(key), keep_model=True
-            )
-        study.record(key, outcome)
-        module = outcome.model
+        module = study.alone(key, progress).model
     study.draw(key)
     if request.out is not None and weights is not None:
         try:

@@ -76,7 +76,7 @@ class Store:
             return None
 
     def save(self, run: Run) -> None:
-        content = run.to_dict() | {"labels": run.labels}
+        content = run.to_dict() | {"labels": run.labels, "example": run.example}
         if run.influence is not None:
             shares = run.influence["shares"].astype(np.float64).round(6)
             content["influence"] = {"clients": run.influence["clients"], "shares": shares}

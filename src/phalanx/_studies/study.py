@@ -1,13 +1,14 @@
 """Carrying out many plans: only those that are missing, each stored as soon as it is done."""
 
 import contextlib
+import functools
 import logging
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from phalanx._core import plugins
 from phalanx._core.atomic import WriteError
@@ -16,21 +17,23 @@ from phalanx._core.state import NewerFormatError
 from phalanx._protocols.plan import Plan
 from phalanx._studies import curves
 from phalanx._studies.execution import execute
+from phalanx._studies.families import Families, Family
 from phalanx._studies.keys import Keys
 from phalanx._studies.request import Request
 from phalanx._studies.results import Comparison, Run
 from phalanx._studies.store import Store
+from phalanx._studies.trunk import grow
 from phalanx.errors import warn
 
+T = TypeVar("T")
+Advance = Callable[[int], None]
 Failure = dict[str, Any]
 _PACKAGE = str(Path(__file__).parents[1])
 
 
-def attempt(
-    plan: Plan, advance: Callable[[int], None], checkpoint: Path | None, board: Path | None = None
-) -> Run | Failure:
+def attempt(work: Callable[..., T], *given: Any) -> T | Failure:
     try:
-        return execute(plan, advance, checkpoint, board)
+        return work(*given)
     except NewerFormatError:
         raise
     except Exception as error:
@@ -123,13 +126,25 @@ class Study:
 
     def carry_out(self, progress: bool | None) -> Comparison:
         missing = {key: plan for key, plan in self.plans.items() if not self.recall(key)}
-        rounds = sum(plan.rounds for plan in missing.values())
+        families = Families(missing, self.keys, self.store)
+        rounds = sum(plan.rounds for plan in missing.values()) + families.rounds
         with progress_bar(f"{len(missing)} runs", rounds, progress) as advance:
             if missing and (self.request.workers or self.request.scheduler):
-                self._on_cluster(missing, advance)
+                self._on_cluster(missing, families, advance)
             else:
-                self._here(missing, advance)
+                self._here(missing, families, advance)
         return self.result()
+
+    def alone(self, key: str, progress: bool | None) -> Run:
+        """One run, with its model. What it raises reaches the caller."""
+        plan = self.plans[key]
+        families = Families({key: plan}, self.keys, self.store)
+        with progress_bar("Training", plan.rounds + families.rounds, progress) as advance:
+            places = self.checkpoint(key), families.lead(key, _grower(advance)), self.board(key)
+            run = execute(plan, advance, *places, keep_model=True)
+        self.record(key, run)
+        families.finish(key)
+        return run
 
     def draw(self, key: str) -> None:
         """The curves of a run that was not computed here."""
@@ -149,7 +164,7 @@ class Study:
             unsaved=len(self.unsaved),
         )
 
-    def _here(self, missing: dict[str, Plan], advance: Callable[[int], None]) -> None:
+    def _here(self, missing: dict[str, Plan], families: Families, advance: Advance) -> None:
         """Runs that another process is busy with are put off, and then waited for."""
         for wait in (False, True):
             for key, plan in list(missing.items()):
@@ -160,20 +175,43 @@ class Study:
                     if self.recall(key):
                         advance(plan.rounds)
                     else:
-                        self.record(
-                            key, attempt(plan, advance, self.checkpoint(key), self.board(key))
-                        )
+                        lead = families.lead(key, _grower(advance))
+                        places = self.checkpoint(key), lead, self.board(key)
+                        self.record(key, attempt(execute, plan, advance, *places))
+                    families.finish(key)
                     del missing[key]
 
-    def _on_cluster(self, missing: dict[str, Plan], advance: Callable[[int], None]) -> None:
+    def _on_cluster(self, missing: dict[str, Plan], families: Families, advance: Advance) -> None:
+        """First the trunks, and then the runs."""
         from phalanx._studies import cluster
 
-        request = self.request
-        with cluster.connected(request.workers, request.scheduler) as client:
-            local = request.scheduler is None
-            jobs = {k: (plan, self.checkpoint(k) if local else None) for k, plan in missing.items()}
-            with contextlib.closing(cluster.spread(client, attempt, jobs, plugins.SOURCES)) as done:
+        local = self.request.scheduler is None
+        with cluster.connected(self.request.workers, self.request.scheduler) as client:
+
+            def spread(work: Any, jobs: dict[str, tuple[Plan, Path | None, Any]]) -> Any:
+                own = {
+                    k: (plan, path if local else None, more)
+                    for k, (plan, path, more) in jobs.items()
+                }
+                tried = functools.partial(attempt, work)
+                return contextlib.closing(cluster.spread(client, tried, own, plugins.SOURCES))
+
+            trunks = {
+                k: (each.trunk, each.checkpoint, each.branches)
+                for k, each in families.every.items()
+            }
+            with spread(grow, trunks) if trunks else contextlib.nullcontext([]) as done:
+                for name, outcome in done:
+                    families.every[name].take(outcome)
+                    advance(families.every[name].rounds)
+            runs = {k: (plan, self.checkpoint(k), families.lead(k)) for k, plan in missing.items()}
+            with spread(execute, runs) as done:
                 for key, outcome in done:
                     self.record(key, outcome)
                     self.draw(key)
+                    families.finish(key)
                     advance(missing[key].rounds)
+
+
+def _grower(advance: Advance) -> Callable[[Family], Any]:
+    return lambda own: attempt(grow, own.trunk, advance, own.checkpoint, own.branches)

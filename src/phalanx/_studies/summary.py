@@ -9,18 +9,24 @@ from typing import Any
 import llvmlite.binding
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from phalanx._core import arrays
 from phalanx._learning import continual
 from phalanx._protocols.simulation import Simulation
-from phalanx._studies.detection import detection, verdict
+from phalanx._studies.backdoors import course
+from phalanx._studies.detection import detection, filtering, verdict
+from phalanx._studies.examples import described
 from phalanx._studies.results import Run, metrics_in
 
 
-def summarise(simulation: Simulation, seconds: float, keep_model: bool) -> Run:
+def summarise(simulation: Simulation, twin: dict[str, Any] | None, keep_model: bool) -> Run:
+    """`twin` is the end of the same run without the attack. The caller gives `seconds`."""
     plan, log, network = simulation.plan, simulation.log, simulation.setting.network
-    influence = None
+    influence: Any = None
     if log.shares:
         influence = {"clients": np.array(log.cohorts, np.int32), "shares": np.array(log.shares)}
+    attacked = np.isin(np.arange(len(log.shares)), plan.attacked)
     last, strata = log.history[-1], plan.data.train.strata
     kinds = len(plan.data.classes) or int(strata.max()) + 1
     headline, higher_is_better = plan.objective._ranking()
@@ -32,14 +38,19 @@ def summarise(simulation: Simulation, seconds: float, keep_model: bool) -> Run:
         diverged=log.diverged,
         history=log.history,
         seconds_per_round=float(statistics.median(log.seconds)),
-        seconds=seconds,
+        seconds=0.0,
+        defence_seconds=statistics.median(log.defence_seconds or [0.0]),
         config=plan.settings(),
         data=plan.data.summary(),
         parameters={"total": network.total, "trainable": network.size},
         attackers=plan.attackers.tolist(),
-        notes=_notes(simulation),
+        notes=_notes(simulation, twin),
         environment=_environment(plan.device),
-        detection=influence and _detection(simulation, influence),
+        detection=influence and _detection(simulation, influence, attacked),
+        filtering=influence
+        and filtering(influence["clients"], influence["shares"], plan.attackers, attacked),
+        backdoor=_backdoor(simulation, twin),
+        example=_example(simulation),
         backdoor_success=last.get("backdoor_success"),
         continual=None if plan.config.tasks is None else _continual(simulation),
         influence=influence,
@@ -51,7 +62,7 @@ def summarise(simulation: Simulation, seconds: float, keep_model: bool) -> Run:
     )
 
 
-def _notes(simulation: Simulation) -> list[str]:
+def _notes(simulation: Simulation, twin: dict[str, Any] | None) -> list[str]:
     plan, log, state = simulation.plan, simulation.log, simulation.state
     notes = list(simulation.setting.notes)
     if log.diverged:
@@ -66,13 +77,50 @@ def _notes(simulation: Simulation) -> list[str]:
         )
     if (backdoor := plan.campaign.backdoor) and backdoor.note:
         notes.append(backdoor.note)
+    if plan.wants_twin and twin is None:
+        notes.append("The run without the attack did not finish, so there is no clean success.")
+    if plan.byzantine and len(plan.attacked) and not plan.turns:
+        notes.append("No attacker was sampled while the attack lasted: see the setting forced.")
     return notes
 
 
-def _detection(simulation: Simulation, influence: dict[str, Any]) -> dict[str, Any] | None:
+def _backdoor(simulation: Simulation, twin: dict[str, Any] | None) -> dict[str, Any] | None:
+    plan, log, clean = simulation.plan, simulation.log, None
+    if not plan.campaign.measured:
+        return None
+    if twin is not None:
+        clean = simulation.assessment.success(simulation.restored(twin["state"]), simulation.trial)
+    start, stop = (
+        (plan.attacked[[0, -1]] + 1).tolist() if len(plan.attacked) else (plan.rounds + 1,) * 2
+    )
+    successes = {stop: log.success_at_stop} | {
+        r["round"]: r.get("backdoor_success") for r in log.history
+    }
+    known = sorted((k, success) for k, success in successes.items() if success is not None)
+    return {
+        "success": log.history[-1].get("backdoor_success"),
+        "clean_success": clean,
+        "clean_accuracy": twin and twin["accuracy"],
+        **course(known, start, stop),
+        "start": start,
+        "stop": stop,
+        "turns": plan.turns,
+    }
+
+
+def _example(simulation: Simulation) -> dict[str, Any] | None:
+    if (rows := simulation.trial.example(simulation.assessment.test)) is None:
+        return None
+    plain, stamped = rows
+    before = None if plain is None else arrays.to_host(plain)
+    return described(simulation.plan.data, before, arrays.to_host(stamped))
+
+
+def _detection(
+    simulation: Simulation, influence: dict[str, Any], attacked: NDArray[np.bool_]
+) -> dict[str, Any] | None:
     plan = simulation.plan
-    attacked = [bool(plan.campaign.active(k)) for k in range(len(influence["shares"]))]
-    if not plan.byzantine or plan.campaign.idle or not any(attacked):
+    if not plan.byzantine or not attacked.any():
         return None
     found = detection(influence["clients"][attacked], influence["shares"][attacked], plan.attackers)
     if plan.detector is not None:

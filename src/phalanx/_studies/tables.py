@@ -1,7 +1,8 @@
 """The table of attacks against defences, and its written forms."""
 
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from rich.cells import cell_len
 Cell = dict[str, Any]
 BOUNDED = ("accuracy", "r2")
 """The metrics that run from 0 to 1, as far as they are of interest."""
+FILTERING = ("precision", "recall", "false_positive_rate", "attackers_share")
 DIVERGED = "* diverged, and counted at chance accuracy"
 
 
@@ -46,6 +48,9 @@ class Table:
             ),
             "± half the 95% interval over seeds": any(c["interval"] is not None for c in cells),
             "(in brackets) backdoor success": any("backdoor_success" in cell for cell in cells),
+            "(after /) the same trigger's success on a run without the attack": any(
+                cell.get("clean_success") is not None for cell in cells
+            ),
             f"? failed or not finished ({len(self.gaps)} in all)": bool(self.gaps),
         }
         return [note for note, applies in notes.items() if applies]
@@ -92,6 +97,12 @@ def tables(
     return list(found.values())
 
 
+def mean_of(values: Sequence[Any]) -> float | None:
+    """None if a run has no figure: leaving it out would flatter the cell."""
+    known = all(value is not None and math.isfinite(value) for value in values)
+    return statistics.fmean(values) if known else None
+
+
 def attack_label(attack: str) -> str:
     return "no attack" if attack == "none" else attack
 
@@ -118,7 +129,56 @@ def entry(cell: Cell | None) -> str:
     text = figure(cell) + ("*" if cell["diverged"] else "")
     if cell["interval"] is not None:
         text += f" ± {_number(cell['interval'], cell['headline'])}"
-    return text + (f" ({cell['backdoor_success']:.2f})" if "backdoor_success" in cell else "")
+    successes = [cell.get(name) for name in ("backdoor_success", "clean_success")]
+    shown = "/".join(f"{value:.2f}" for value in successes if value is not None)
+    return f"{text} ({shown})" if shown else text
+
+
+def ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def duration(figures: dict[str, Any], name: str) -> str:
+    """A backdoor's lifespan or half-life, in rounds."""
+    if figures.get(name) is None:
+        return "-"
+    return ("≥ " if figures[f"{name}_at_least"] else "") + f"{round(figures[name], 1):g}"
+
+
+def backdoor_rows(cells: Iterable[Cell]) -> list[list[str]]:
+    """The header, then a row for each cell with a backdoor; nothing if there is none."""
+    header = ["rule", "attack", "accuracy", "success", "clean success", "peak", "lifespan"]
+    header += ["half-life", "precision", "recall", "false positives", "attackers' share"]
+    rows = [
+        [
+            *(cell["rule"], cell["attack"], figure(cell)),
+            *(ratio(cell[name]) for name in ("backdoor_success", "clean_success", "peak")),
+            *(duration(cell, name) for name in ("lifespan", "half_life")),
+            *(ratio(cell[name]) for name in FILTERING),
+        ]
+        for cell in cells
+        if "backdoor_success" in cell
+    ]
+    return [header, *rows] if rows else []
+
+
+def cost_rows(costs: Sequence[dict[str, Any]]) -> list[list[str]]:
+    """Likewise, for `Comparison.costs` of one setting."""
+
+    def milliseconds(seconds: float | None) -> str:
+        return "-" if seconds is None else f"{1000 * seconds:,.1f}"
+
+    rows = [
+        [
+            each["rule"],
+            "-" if each["cost"] is None else _number(each["cost"], each["headline"]),
+            *map(milliseconds, (each["defence_seconds"], each["seconds_per_round"])),
+            ratio(each["false_positive_rate"]),
+        ]
+        for each in costs
+    ]
+    header = ["defence, ms", "whole round, ms", "false positives"]
+    return [["rule", f"{costs[0]['headline']} lost", *header], *rows] if rows else []
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

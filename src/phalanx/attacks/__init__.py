@@ -3,14 +3,17 @@
 from phalanx.attacks._base import Attack, Batch
 from phalanx.attacks._search import beats, best_scale, norm, unit
 from phalanx.attacks._steering import Move, Steering
+from phalanx.attacks._training import Training
 from phalanx.attacks._view import Sight, View
 from phalanx.rules import Step
 
 # isort: split
 # The methods import the names above from here, as a user's own would.
-from phalanx.attacks._adaptive import Adaptive
 from phalanx.attacks._alie import ALIE
-from phalanx.attacks._badnets import DBA, BadNets, Neurotoxin
+from phalanx.attacks._badnets import DBA, BackdoorAttack, BadNets, Neurotoxin
+
+# isort: split
+from phalanx.attacks._adaptive import Adaptive
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
@@ -36,6 +39,7 @@ __all__ = [
     "MPAF",
     "Adaptive",
     "Attack",
+    "BackdoorAttack",
     "BadNets",
     "Batch",
     "FangKrum",
@@ -60,6 +64,7 @@ __all__ = [
     "Steering",
     "Step",
     "Tailored",
+    "Training",
     "View",
     "beats",
     "best_scale",

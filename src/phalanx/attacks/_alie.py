@@ -30,7 +30,7 @@ class ALIE(Attack, name="alie"):
                 f"alie has no default z for {f} attackers among {n} clients: give one, as in "
                 "alie(z=1.5), or use alie(z='search')."
             )
-        if (z := _paper_z(n, f)) <= 0:
+        if (z := self.paper_z(n, f)) <= 0:
             warn(
                 f"With {f} of {n} clients attacking, alie's formula gives z = {z:.2f}, so the "
                 "attack is idle. Try alie(z='search')."
@@ -41,12 +41,13 @@ class ALIE(Attack, name="alie"):
         if self.z == "search":
             z, shift = view.furthest(mean, deviation)
             return Step(mean + z * deviation, None, {"z": float(z), "shift": shift})
-        z = _paper_z(view.n, view.f) if self.z is None else self.z
+        z = self.paper_z(view.n, view.f) if self.z is None else self.z
         return Step(mean + z * deviation, None, {"z": z})
 
-
-def _paper_z(n: int, f: int) -> float:
-    """A sampled cohort can fall outside the formula's range; it then gets the nearest z inside."""
-    honest = max(n - f, 2)
-    needed = min(max(n // 2 + 1 - f, 1), honest - 1)
-    return NormalDist().inv_cdf((honest - needed) / honest)
+    @staticmethod
+    def paper_z(n: int, f: int) -> float:
+        """A sampled cohort can fall outside the formula's range; it then gets the nearest z
+        inside."""
+        honest = max(n - f, 2)
+        needed = min(max(n // 2 + 1 - f, 1), honest - 1)
+        return NormalDist().inv_cdf((honest - needed) / honest)

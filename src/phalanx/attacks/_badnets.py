@@ -36,6 +36,13 @@ class BadNets(Attack, name="badnets"):
         return _poisoned(self, batch, lambda inputs: self.trigger(inputs, batch.state))
 
 
+class BackdoorAttack(BadNets):
+    """A base for backdoors: `badnets`, whose parameters come after the subclass's own in a spec."""
+
+    target: NonNegativeInt = Field(default=0, kw_only=True)
+    share: float = Field(default=0.5, gt=0, le=1, kw_only=True)
+
+
 class DBA(BadNets, name="dba"):
     """A distributed backdoor: as `badnets`, but attacker i stamps only part i mod 4 of the trigger,
     and the test stamps all four (Xie et al., 2020). For text the parts are four rare tokens."""

@@ -9,7 +9,9 @@ from pydantic import Field, PositiveInt, model_validator
 
 from phalanx._core.arrays import Array
 from phalanx._core.component import Component
+from phalanx._core.inputs import Inputs, Shapes
 from phalanx._data.trigger import Trigger
+from phalanx.attacks._training import Training
 from phalanx.attacks._view import Sight, View
 from phalanx.errors import PhalanxError
 from phalanx.rules import State
@@ -33,8 +35,9 @@ class Batch:
 
 
 class Attack(Component):
-    """An attack. Override `craft` to forge updates, `corrupt` to poison training data, or both.
-    A backdoor also has a `trigger`, and a `target`: the label that it wants, which may be a field.
+    """An attack. Override `craft` to forge updates, `corrupt` to poison training data,
+    `shape_training` to change how attackers train, or several. A backdoor also has a `trigger`, and
+    a `target`: the label that it wants, which may be a field.
 
     It acts from round `start` to round `stop`, both counted from 1 and included.
     """
@@ -52,6 +55,8 @@ class Attack(Component):
     """Whether `craft` always gives vectors, and reads none of the attackers' own while there is an
     honest client. The simulator then spares their training. It holds for the `craft` of the class
     that says so, not for an override."""
+    spare_trigger: ClassVar[bool] = False
+    """Whether its `trigger` and `corrupt` give way to another attack's trigger in a chain."""
     _family = "attack"
 
     @model_validator(mode="after")
@@ -68,6 +73,35 @@ class Attack(Component):
     def corrupt(self, batch: Batch) -> tuple[Any, Any]:
         """The inputs and labels that an attacker trains on in place of `batch`."""
         return batch.x, batch.y
+
+    def learn_trigger(self, view: View) -> State | None:
+        """The state that `corrupt` and `trigger` get from now on. It comes before the attackers
+        train, and needs "model"."""
+        return view.state
+
+    def shape_training(self, view: View) -> Training | None:
+        """This attack's part in the training that gives `view.own`. It needs "model"."""
+        return None
+
+    def magnification(self, view: View) -> float:
+        """What `craft` multiplies the attackers' updates by, for parts that allow for that."""
+        return 1.0
+
+    def choose_rare(self, inputs: Any, labels: Any, rng: np.random.Generator) -> Any:
+        """Positions of training rows that no client is to hold, from NumPy arrays as they are
+        stored. They become `rare_rows`. It is not asked where the run has `rare_data`."""
+        return None
+
+    @property
+    def rare_rows(self) -> Any:
+        """In a run, those inputs, as a tensor."""
+        if vars(self).get("_rare") is None:
+            raise PhalanxError(f"{self.name} has rare rows only in a run: use phalanx.run.")
+        return vars(self)["_rare"]
+
+    def success_inputs(self, state: State | None) -> Any:
+        """Inputs to measure success on, in place of the stamped test rows."""
+        return None
 
     def trigger(self, inputs: Any, state: State | None) -> Any:
         """Every row of `inputs`, which it may change, with the backdoor's trigger. Success is
@@ -91,6 +125,9 @@ class Attack(Component):
         """Raise, before any work, if the attack does not suit so many classes. Where the targets
         are numbers, there are 0."""
 
+    def check_fit(self, inputs: Inputs, shapes: Shapes) -> None:
+        """Raise, before a simulation trains, if the attack does not suit its data or its model."""
+
     def _active(self, index: int) -> bool:
         return self.start <= index + 1 <= (self.stop or index + 1)
 
@@ -102,7 +139,10 @@ class Attack(Component):
 
     @property
     def _corrupts(self) -> bool:
-        return type(self).corrupt is not Attack.corrupt
+        return self._defines("corrupt")
+
+    def _defines(self, hook: str) -> bool:
+        return getattr(type(self), hook, None) is not getattr(Attack, hook)
 
 
 # So that a subclass may write `target = 3`. Annotating it here would reorder subclasses' fields.

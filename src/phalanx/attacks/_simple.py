@@ -80,11 +80,17 @@ class NonFinite(Attack, name="nonfinite"):
 class Scaling(Attack, name="scaling"):
     """Each attacker multiplies its update by `factor`, by default n (Bagdasaryan et al., 2020).
 
-    `badnets+scaling` scales the backdoored update. Under the mean, n / f replaces the model.
+    `badnets+scaling` scales the backdoored update. "replace" is n / (f × the server's rate), which
+    under the mean replaces the global model by the attackers'.
     """
 
-    factor: float | None = None
+    factor: float | Literal["replace"] | None = None
+
+    def magnification(self, view: View) -> float:
+        if self.factor == "replace":
+            return view.n / (view.f * view.server_rate)
+        return float(view.n) if self.factor is None else self.factor
 
     def craft(self, view: View) -> Step:
-        factor = float(view.n) if self.factor is None else self.factor
+        factor = self.magnification(view)
         return Step(factor * view.own.values(), None, {"factor": factor})

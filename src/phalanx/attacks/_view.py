@@ -1,24 +1,25 @@
 """What an attack is allowed to see of a round."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from phalanx._compute.sources import Withheld
-from phalanx._core import arrays, seeds
+from phalanx._core import seeds
 from phalanx._core.arrays import Array, Indices
 from phalanx._updates.stack import Stack
 from phalanx.attacks._probe import Probe
 from phalanx.attacks._search import best_scale, norm
+from phalanx.attacks._training import Order, Training
 from phalanx.errors import PhalanxError
 from phalanx.rules import State
 
 if TYPE_CHECKING:
     from phalanx._learning.function import ModelFunction
     from phalanx.attacks._base import Attack
+    from phalanx.attacks._strike import Strike
 
 Sight = Literal["own", "honest", "defence"]
 NEEDS = {
@@ -32,47 +33,9 @@ so "root_data" gives them their own."""
 _SIGNED_GRID = [sign * size for size in (0.25, 0.5, 1, 2, 4, 8, 32, 1024) for sign in (1, -1)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Scene:
-    """Everything about a round that some attack may be shown."""
-
-    clean: Stack
-    rows: Indices
-    """Where the attackers are in `clean`."""
-    seed: int
-    index: int
-    budget: int
-    defence: Probe | None = None
-    base: Array | None = None
-    last_change: Array | None = None
-    fresh_model: Callable[[], Array] | None = None
-    model: "ModelFunction | None" = None
-    data: Callable[..., tuple[Any, Any]] | None = None
-    """All the attackers' rows, or those at the places that a function of their count gives."""
-    train: Callable[..., Array] | None = None
-
-    def as_sent(self, vectors: Array) -> Array:
-        """One row for each attacker, in the precision of the updates."""
-        source = self.clean._source
-        vectors = source.backend.asarray(vectors, source.dtype)
-        shape = (len(self.rows), source.d)
-        if tuple(vectors.shape) not in (shape, shape[1:]):
-            raise PhalanxError(
-                f"An attack must give one vector of {source.d} numbers, or one for each of the "
-                f"{shape[0]} attackers, not shape {tuple(vectors.shape)}."
-            )
-        return source.backend.xp.broadcast_to(vectors, shape)
-
-    def attacked(self, vectors: Array) -> Stack:
-        sent = self.as_sent(vectors)
-        return self.clean.replaced(self.rows, sent[0] if arrays.repeats_one_row(sent) else sent)
-
-
 class View:
     """One round as the attackers see it. Asking for more than the attack declares is an error."""
 
-    own: Stack
-    """The attackers' clean updates, one row each."""
     state: State | None
     """What this attack returned as state in the last round it ran."""
     n: int
@@ -89,18 +52,56 @@ class View:
     """The global model as a vector, where it is known."""
     last_change: Array | None
     """The global model less the one before it, where that is known."""
+    rate: float
+    """The attackers' learning rate."""
+    server_rate: float
+    """What the server multiplies the aggregate by."""
     xp: Any
     """The module for the round's vectors: NumPy, or torch in NumPy's spelling."""
 
-    def __init__(self, scene: Scene, attack: "Attack", own: Stack, state: State | None) -> None:
-        self._scene, self._attack = scene, attack
-        self.own, self.state, self.xp = own, state, own.xp
+    def __init__(self, strike: "Strike", name: str, attack: "Attack") -> None:
+        self._strike, self._scene = strike, (scene := strike.scene)
+        self._name, self._attack = name, attack
+        self.state, self.xp = strike.states.get(name) or None, scene.clean.xp
         self.n, self.f, self.rows = len(scene.clean), len(scene.rows), scene.rows.copy()
-        if attack._ignores_own and self.f < self.n:
-            withheld = Withheld(own._source, self._overreach)
-            self.own = Stack._over(withheld, own.ids, own._layout)
         self.budget, self.index = scene.budget, scene.index
         self.base, self.last_change = scene.base, scene.last_change
+        self.rate, self.server_rate = scene.rate, scene.server_rate
+
+    @cached_property
+    def own(self) -> Stack:
+        """The attackers' updates, one row each: as they trained them, or as the attack before this
+        one in a chain has left them."""
+        if self._attack._ignores_own and self.f < self.n:
+            own = self._strike.first
+            return Stack._over(Withheld(own._source, self._overreach), own.ids, own._layout)
+        return self._strike.own()
+
+    @property
+    def size(self) -> int:
+        """How many numbers an update has."""
+        return self._scene.clean.shape[1]
+
+    @property
+    def magnification(self) -> float:
+        """What the other attacks of a chain multiply the updates by."""
+        return self._strike.magnification(self._name)
+
+    @property
+    def target(self) -> Any:
+        """The label that the chain's backdoor wants."""
+        return self._strike.backdoor.target
+
+    def stamped(self, inputs: Any) -> Any:
+        """A copy of a tensor of inputs, with that backdoor's trigger as it stands."""
+        backdoor = self._strike.backdoor
+        return backdoor.attack.trigger(
+            inputs.clone(), self._strike.states.get(backdoor.name) or None
+        )
+
+    def poisoned(self, data: tuple[Any, Any]) -> tuple[Any, Any]:
+        """A copy of inputs and labels, as the chain would corrupt a batch of them."""
+        return self._strike.corrupt(data[0].clone(), data[1].clone(), 0, self.rng("poisoned"))
 
     @cached_property
     def honest(self) -> Stack:
@@ -147,6 +148,11 @@ class View:
         steps: int | None = None,
         rate: float | None = None,
         projection: Callable[[Any], Any] | None = None,
+        epochs: int | None = None,
+        start: Array | None = None,
+        attacker: int | None = None,
+        training: Training | None = None,
+        clean: bool = False,
     ) -> Array:
         """The attackers' local training again, for attacks that need "model": one update each.
         What is not given is as it was, so `train()` gives their updates before any `craft`.
@@ -154,17 +160,36 @@ class View:
         Args:
             data: Inputs and labels that every attacker draws its batches from, uncorrupted.
             loss: A scalar tensor from a weight tensor and a batch, as `model.loss` gives.
-            steps: How many steps to take.
+            steps, epochs: How long to train; give one of them.
             rate: The learning rate.
             projection: Takes an attacker's update so far, a tensor, after each step, and returns
                 the update to go on from.
+            start: Updates to go on from, one for each attacker that trains.
+            attacker: Train only this row of `own`. The result then has one row.
+            training: A further part, which comes before those of the chain.
+            clean: Train as honest clients do: on their data as it is, with their rate and steps,
+                and without the chain's parts.
         """
         self._require_need("model")
-        if steps is not None and steps < 1:
-            raise PhalanxError(f"{self._attack.name} must train for 1 step or more, not {steps}.")
-        assert self._scene.train is not None
-        options = {"loss": loss, "steps": steps, "rate": rate, "projection": projection}
-        return self.asarray(self._scene.train(data=data, **options))
+        if (length := steps if epochs is None else epochs) is not None and length < 1:
+            raise PhalanxError(f"{self._attack.name} must train for 1 step or more, not {length}.")
+        if steps is not None and epochs is not None:
+            raise PhalanxError(f"{self._attack.name} must give steps or epochs, not both.")
+        if attacker not in (None, *range(self.f)):
+            raise PhalanxError(f"{self._attack.name} trains attacker {attacker} of {self.f}.")
+        parts = [training, projection and Training(projection=lambda own, _: projection(own))]
+        order = Order(
+            attackers=range(self.f) if attacker is None else [attacker],
+            data=data,
+            loss=loss,
+            steps=steps,
+            epochs=epochs,
+            rate=rate,
+            start=start,
+            clean=clean,
+            parts=[part for part in parts if part is not None],
+        )
+        return self.asarray(self._strike.train(order))
 
     def fresh_model(self) -> Array | None:
         """The weights of a newly drawn model, in the simulator. They are the same every time."""
@@ -172,7 +197,7 @@ class View:
 
     def asarray(self, value: Array) -> Array:
         """Any array or tensor as the round's vectors are: on their device, and in float64."""
-        return self.own.asarray(value)
+        return self._scene.clean.asarray(value)
 
     def probe(self, vectors: Array) -> Array:
         """What the defence would return if the attackers sent `vectors`.
@@ -204,10 +229,10 @@ class View:
 
     def draw(self, kind: Literal["random", "standard_normal"]) -> Array:
         """One random row for each attacker, from a stream of its own."""
-        ids: Sequence[Hashable] = self.own.ids or range(self.f)
+        ids: Sequence[Hashable] = self._strike.first.ids or range(self.f)
         purpose = self._scene.seed, "attack", self._attack.name, self.index
         keys = [seeds.derive(*purpose, key) for key in ids]
-        return self.own._backend.random_rows(kind, keys, self.own.shape[1])
+        return self._scene.clean._backend.random_rows(kind, keys, self.size)
 
     @cached_property
     def _honest_mean(self) -> Array:

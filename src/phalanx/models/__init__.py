@@ -1,7 +1,6 @@
 """The built-in models, and the base class for giving your own a name."""
 
 import math
-from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import torch
@@ -9,22 +8,10 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from phalanx._core.component import Component
+from phalanx._core.inputs import Inputs
 from phalanx.errors import PhalanxError
 
 __all__ = ["CNN", "MLP", "Inputs", "LeNet", "Linear", "Model", "ResNet18", "TextCNN"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Inputs:
-    """What a model must fit."""
-
-    kind: Literal["image", "table", "text"]
-    shape: tuple[int, ...]
-    """Of one row: (channels, height, width), (features,) or (length,)."""
-    classes: int
-    """How many outputs a row needs: 1 for a numeric target."""
-    tokens: int = 0
-    """For text, how many token numbers there are. 0 is padding and 1 is unknown."""
 
 
 class Model(Component):

@@ -2,12 +2,15 @@
 
 from phalanx._compute.neighbors import krum_scores
 from phalanx._core.arrays import Array, Floats
+from phalanx._core.inputs import Inputs, Shapes
 from phalanx._updates.screening import FirstRead
 from phalanx._updates.stack import clip_factors
 from phalanx.rules._base import Rule, Stage, Unconditional
 from phalanx.rules._chain import Chain, chain
+from phalanx.rules._clustering import hdbscan, k_means
 from phalanx.rules._round import Round
 from phalanx.rules._step import Selection, State, Step
+from phalanx.rules._tools import dropped, kth_magnitudes, last_layer, z_scores
 
 # isort: split
 # The methods import the names above from here, as a user's own would.
@@ -62,6 +65,7 @@ __all__ = [
     "FoolsGold",
     "GeometricMedian",
     "Hadamard",
+    "Inputs",
     "Krum",
     "MeaMed",
     "Mean",
@@ -73,6 +77,7 @@ __all__ = [
     "Round",
     "Rule",
     "Selection",
+    "Shapes",
     "SignGuard",
     "SignVote",
     "Stage",
@@ -83,5 +88,11 @@ __all__ = [
     "Unconditional",
     "chain",
     "clip_factors",
+    "dropped",
+    "hdbscan",
+    "k_means",
     "krum_scores",
+    "kth_magnitudes",
+    "last_layer",
+    "z_scores",
 ]

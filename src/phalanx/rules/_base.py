@@ -1,11 +1,14 @@
 """The base classes of rules and stages."""
 
 import functools
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from typing import Any, ClassVar, Literal
+
+import numpy as np
 
 from phalanx._core.arrays import Array
 from phalanx._core.component import Component, is_builtin
+from phalanx._core.inputs import Inputs, Shapes
 from phalanx._updates.screening import FirstRead
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError
@@ -19,7 +22,7 @@ class Link(Component):
 
     _family = "rule"
     needs: ClassVar[Set[str]] = frozenset()
-    """What the caller must give: any of "model", "root_data", "base" and "reference"."""
+    """What the caller must give: any of "model", "root_data", "base", "reference" and "layers"."""
     needs_f: ClassVar[bool] = True
     """Whether the formula holds f, so that a call without it is an error."""
     needs_ids: ClassVar[bool] = False
@@ -52,6 +55,14 @@ class Link(Component):
                 f"of {self.max_rows:,}. Put bucketing first, or use a coordinate rule such as "
                 "median or trimmed_mean."
             )
+
+    def check_fit(self, inputs: Inputs, shapes: Shapes) -> None:
+        """Raise, before a simulation trains, if this does not suit its data or its model."""
+
+    @property
+    def inner_rules(self) -> tuple["Rule", ...]:
+        """Those that this one calls. A stored run is reused only while their code is the same."""
+        return ()
 
     def reads_first(self, n: int, f: int) -> FirstRead:
         """A hint, for speed alone: what this asks of the stack first, so that the same read can
@@ -103,6 +114,9 @@ class Rule(Link):
     """Whether the result's size has nothing to do with the updates', as a sign's has not."""
     names_selected: ClassVar[bool] = False
     """Whether it measures `selected`: the id, or the list of ids, that the result is made from."""
+    sets_model: ClassVar[bool] = False
+    """Whether the base plus the result must be the next model, so that the server may apply no rate
+    or optimiser of its own."""
 
     def select(self, stack: Stack, f: int) -> Selection:
         step = self._lone_step(stack, f, "select, reduce or step")
@@ -127,6 +141,20 @@ class Rule(Link):
         """The proven κ, if there is one: for every set H of n - f rows,
         ‖result - mean(H)‖² ≤ κ × the mean over H of ‖row - mean(H)‖²."""
         return None
+
+    def reduce_without_each(self, stack: Stack, f: int) -> Array | None:
+        """For speed alone: n × d results, each without one row, if they can share their work. It
+        counts for the class that defines it, and not for a subclass that changes the result."""
+        return None
+
+    def voting_models(self, state: State | None, rng: np.random.Generator) -> Iterable[Array]:
+        """Weight vectors whose majority vote predicts in place of the final model, if any."""
+        return ()
+
+    def _shares_work(self) -> bool:
+        deciding = {"reduce_without_each", "step", "reduce", "select"}
+        owners = (vars(cls) for cls in type(self).__mro__)
+        return "reduce_without_each" in next(own for own in owners if deciding & own.keys())
 
     def _selected(self, stack: Stack, f: int) -> Step:
         selection: object = self.select(stack, f)

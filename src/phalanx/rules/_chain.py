@@ -5,7 +5,7 @@ from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from phalanx._core.component import check_needs, is_builtin, resolve_all, unique_names
+from phalanx._core.component import RESOLVED, check_needs, is_builtin, resolve_all, unique_names
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError, TooFewUpdatesError, warn
 from phalanx.rules._base import Link, Rule, Stage
@@ -72,7 +72,7 @@ class Chain:
 
     def _require(self, given: Collection[str]) -> None:
         for need, name in self._needs.items():
-            if need not in given:
+            if need not in given and need != "layers":  # Often the updates show enough.
                 named = need == "reference" and hasattr(self.rule, "trusted")
                 other = f", or name a client, as in {self.rule.name}(trusted=0)" if named else ""
                 raise PhalanxError(f"{name} needs {NEEDS[need]}{other}.")
@@ -153,7 +153,8 @@ class Chain:
         passed = []
         for name, stage, rest in zip(self._names, self.stages, self._rests, strict=False):
             before = stack
-            round = round._but(_name=name, size=stack.shape[1], _needs=self._needs, _rest=rest)
+            later = self._names[-len(rest._links) :], states
+            round = round._for(name, stack.shape[1], self._needs, _rest=rest, _later=later)
             passed.append((name, stage, round))
             step = kept(name, stage._play(stack, states.get(name), round))
             stack = as_stack(name, stage.keeps_clients, before, step.value)
@@ -222,8 +223,9 @@ def chain(*links: Any) -> Chain:
             )
         check_needs(link.name, link._needs, NEEDS)
         recoding = [stage for stage in stages if stage.changes_basis]
-        if recoding and (link.remembers_vectors or "model" in link._needs):
-            what = "remembers vectors across rounds" if link.remembers_vectors else "runs the model"
+        if recoding and (link.remembers_vectors or {"model", "layers"} & set(link._needs)):
+            what = "runs the model" if "model" in link._needs else "reads the layers"
+            what = "remembers vectors across rounds" if link.remembers_vectors else what
             raise PhalanxError(
                 f"{link.name} {what}, so it cannot come after {recoding[0].name}, whose columns "
                 "are new each round."
@@ -236,17 +238,15 @@ def chain(*links: Any) -> Chain:
     return Chain(tuple(stages), parts[-1])
 
 
-_builtin_chains: dict[str, Chain] = {}
-
-
 def as_chain(given: Any) -> Chain:
     """`chain`, remembering specs whose meaning cannot change."""
     if isinstance(given, Chain):
         return given
-    if isinstance(given, str) and given in _builtin_chains:
-        return _builtin_chains[given]
+    if isinstance(given, str) and given in RESOLVED:
+        known: Chain = RESOLVED[given]
+        return known
     made = chain(given)
     fixed = all(is_builtin(type(link)) for link in made._links)
-    if isinstance(given, str) and fixed and len(_builtin_chains) < 1024:
-        _builtin_chains[given] = made
+    if isinstance(given, str) and fixed and len(RESOLVED) < 1024:
+        RESOLVED[given] = made
     return made

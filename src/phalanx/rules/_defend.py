@@ -9,7 +9,7 @@ from phalanx._updates.intake import summarise
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError, TooFewUpdatesError
 from phalanx.rules._chain import Chain
-from phalanx.rules._results import shares
+from phalanx.rules._results import shares, usage
 from phalanx.rules._round import Round
 from phalanx.rules._step import State
 
@@ -36,8 +36,13 @@ class Outcome(NamedTuple):
     explain: bool
 
     def influence(self, ids: Sequence[Hashable]) -> dict[Any, float]:
-        found = zip(self.origin.ids or (), shares(self.row, self.origin).tolist(), strict=True)
-        return dict.fromkeys(ids, 0.0) | dict(found)
+        return self.traced(ids)[0]
+
+    def traced(self, ids: Sequence[Hashable]) -> tuple[dict[Any, float], bool]:
+        """The influence, and whether it is equal only because no row was used."""
+        parts = usage(self.row, self.origin)
+        found = zip(self.origin.ids or (), shares(parts).tolist(), strict=True)
+        return dict.fromkeys(ids, 0.0) | dict(found), not parts.any()
 
 
 def defend(

@@ -3,7 +3,7 @@
 import math
 
 from phalanx import Stack
-from phalanx.rules import FirstRead, Round, Rule, State, Step
+from phalanx.rules import Array, FirstRead, Round, Rule, State, Step
 
 
 class Median(Rule, name="median"):
@@ -24,6 +24,9 @@ class Median(Rule, name="median"):
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         return Step(stack.ranked((len(stack) - 1) // 2, len(stack) // 2 + 1))
+
+    def reduce_without_each(self, stack: Stack, f: int) -> Array:
+        return _without_each(stack, len(stack) // 2 - 1, (len(stack) + 1) // 2)
 
     def kappa(self, n: int, f: int) -> float:
         r = f / (n - 2 * f) if n > 2 * f else math.inf
@@ -48,6 +51,9 @@ class TrimmedMean(Rule, name="trimmed_mean"):
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         return Step(stack.ranked(round.f, len(stack) - round.f))
+
+    def reduce_without_each(self, stack: Stack, f: int) -> Array:
+        return _without_each(stack, f, len(stack) - 1 - f)
 
     def kappa(self, n: int, f: int) -> float:
         r = f / (n - 2 * f) if n > 2 * f else math.inf
@@ -82,3 +88,12 @@ class Phocas(Rule, name="phocas"):
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         n, f = len(stack), round.f
         return Step(stack.ranked(f, n - f, nearest=n - f))
+
+
+def _without_each(stack: Stack, low: int, high: int) -> Array:
+    """Ranks `low` to `high` - 1 of all rows but one are ranks `low` to `high` of all, less that
+    row's value, or less the edge that it lies beyond."""
+    xp, x, size = stack.xp, stack.asarray(stack.values()), high - low
+    least, most = stack.ranked(low, low + 1)[0], stack.ranked(high, high + 1)[0]
+    inner = (size - 1) * stack.ranked(low + 1, high)[0] if size > 1 else 0.0
+    return (inner + xp.where(x <= least, most, xp.where(x >= most, least, least + most - x))) / size

@@ -16,15 +16,20 @@ DISTRUST = 0.5
 """A client counts as distrusted if it gets less than this part of an equal share."""
 
 
-def shares(row: Stack, origin: Stack) -> Floats:
-    """Each of `origin`'s rows' share of a result; equal shares if it used none of them."""
+def shares(parts: Floats) -> Floats:
+    """Equal, if all parts are 0."""
+    return parts / parts.sum() if parts.any() else np.full(len(parts), 1 / len(parts))
+
+
+def usage(row: Stack, origin: Stack) -> Floats:
+    """Each of `origin`'s rows' part in a result, on any scale."""
     found = np.ones(1)
     while row is not origin:
         assert row._parent is not None
         row, trace = row._parent
         found = trace(found)
         found = found / (found.max() or 1.0)
-    return found / found.sum() if found.any() else np.full(len(origin), 1 / len(origin))
+    return found
 
 
 def _descends(stack: Stack, origin: Stack) -> bool:

@@ -9,13 +9,14 @@ import numpy as np
 from phalanx._core import seeds
 from phalanx._core.arrays import Array, Floats
 from phalanx._updates.stack import Stack
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, TooFewUpdatesError
 
 if TYPE_CHECKING:
     from phalanx._learning.function import ModelFunction
 
 NEEDS = {
     "base": "the global model: pass base=... to aggregate, or --base FILE to the command",
+    "layers": "the order of the layers, which `model=` gives where their names do not",
     "model": "the model: pass model=, a torch module, to aggregate or to the strategy",
     "reference": "the server's own trusted update: pass reference=... to aggregate, or "
     "--reference FILE to the command",
@@ -45,6 +46,8 @@ class Round:
     _model: "ModelFunction | None" = None
     _root_data: Any = None
     _rest: Any = None
+    _later: Any = None
+    """The names of the links after this one, and every link's state."""
 
     @property
     def base(self) -> Array | None:
@@ -86,6 +89,29 @@ class Round:
         """For a stage that drops rows: whether the rest of the chain still withstands f on n."""
         return self._rest is None or not self._rest._unmet(n, self.f if f is None else f)
 
+    def rest_without_each(self, stack: Stack) -> Array:
+        """For a stage: n × d results of the rest of the chain, each without one row. They keep as
+        much of f as their rows allow, and leave the chain's state alone."""
+        n, rest, (names, states) = len(stack), self._rest, self._later
+        if n < 2 or (f := rest._largest_f(n - 1, self.f)) is None:
+            raise TooFewUpdatesError(f"{self._name} leaves {n - 1} updates, too few for {rest}.")
+        shared = not rest.stages and rest.rule._shares_work()
+        if shared and (made := rest.rule.reduce_without_each(stack, f)) is not None:
+            return made
+        own = {new: states.get(name) for new, name in zip(rest._names, names, strict=True)}
+        others, fewer = (stack.take(np.delete(np.arange(n), i)) for i in range(n)), self._but(f=f)
+        return stack.xp.stack([rest._run(rows, own, fewer).value[0] for rows in others])
+
+    def layers(self, stack: Stack) -> dict[str, Stack]:
+        """`stack.layers()` in the order of the model's state dict, for those that need "layers" or
+        "model". Without the model, it is an error if that order is in doubt."""
+        found = stack.layers()
+        if self._model is not None:
+            return self._model.layers(stack)
+        if sum(len(layer.meta["shape"]) > 1 for layer in found.values()) > 1:
+            raise PhalanxError(f"{self._name} needs the order of the layers: pass model=.")
+        return found
+
     def rng(self, *keys: object) -> np.random.Generator:
         """A generator that depends on the seed, the round, this stage's name and `keys` alone."""
         return np.random.Generator(np.random.PCG64(self._key(*keys)))
@@ -122,8 +148,8 @@ class Round:
         other.__dict__.update(self.__dict__, **changes)
         return other
 
-    def _for(self, name: str, size: int, needs: Collection[str]) -> "Round":
-        return self._but(_name=name, size=size, _needs=needs)
+    def _for(self, name: str, size: int, needs: Collection[str], **more: Any) -> "Round":
+        return self._but(_name=name, size=size, _needs=needs, **more)
 
     def _key(self, *keys: object) -> int:
         return seeds.derive(self._seed, self._name, self.index, *keys)

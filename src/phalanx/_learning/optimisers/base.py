@@ -38,6 +38,8 @@ class ServerOptimiser(Hooks):
     """It sees the trainable parameters alone: buffers take the aggregate as it is."""
 
     usual_rate: ClassVar[float] = 1.0
+    plain: ClassVar[bool] = False
+    """Whether, without momentum, the direction is the aggregate itself."""
     _family = "server optimiser"
 
     def direction(self, aggregate: Tensor, moments: dict[str, Tensor], config: Config) -> Tensor:

@@ -24,6 +24,8 @@ class SGD(Optimiser, name="sgd"):
 class ServerSGD(ServerOptimiser, name="sgd"):
     """Add the aggregate or, with `server_momentum`, its decaying sum."""
 
+    plain = True
+
     def direction(self, aggregate: Tensor, moments: dict[str, Tensor], config: Config) -> Tensor:
         if not config.server_momentum:
             return aggregate

@@ -60,11 +60,14 @@ class Arsenal(NamedTuple):
 
 
 def arsenal(goal: str) -> Arsenal:
-    """Every registered attack at its defaults, users' own first, and variants of the strongest."""
+    """Every registered attack at its defaults, users' own first, and variants of the strongest.
+    Built-in backdoors that work on the model are slow, and try to keep its accuracy, so they serve
+    only their own goal."""
     known = registered(Attack)
-    if goal == "backdoor":
-        known = {name: cls for name, cls in known.items() if cls.trigger is not Attack.trigger}
+    backdoors = {name: cls for name, cls in known.items() if cls.trigger is not Attack.trigger}
+    known = backdoors if goal == "backdoor" else known
     own = sorted(name for name, cls in known.items() if not is_builtin(cls))
     if goal == "backdoor":
         return Arsenal([*own, *_BACKDOORS, *sorted(known)], [])
-    return Arsenal([*own, *_FIRST, *sorted(known)], _FAMILIES)
+    slow = {name for name, cls in backdoors.items() if is_builtin(cls) and "model" in cls()._needs}
+    return Arsenal([*own, *_FIRST, *sorted(known.keys() - slow)], _FAMILIES)

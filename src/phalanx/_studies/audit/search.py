@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from phalanx._core.component import is_builtin
 from phalanx._protocols.plan import Plan
 from phalanx._studies.audit.arsenal import arsenal
 from phalanx._studies.plans import make_plans
@@ -34,6 +35,7 @@ def harm(run: Run) -> float:
 class Search:
     def __init__(self, clean: Plan, request: Request, progress: bool | None) -> None:
         self.clean, self.request, self.progress = clean, request, progress
+        self.goal = ""
         self.trials: list[Run] = []
         self.untried: list[str] = []
         self.campaigns: dict[str, Campaign] = {}
@@ -47,9 +49,13 @@ class Search:
             config = self.clean.config.but(attack=Campaign.of(spec), **changes)
             try:
                 with warnings.catch_warnings(action="ignore", category=PhalanxWarning):
-                    plans.append(Plan(config, self.clean.data))
+                    plan = Plan(config, self.clean.data)
+                plan.check_fit(self.clean.shapes)
+                plans.append(plan)
             except PhalanxError as error:
-                if self.clean.data.classes:  # Many attacks need classes, and that is no news.
+                # It is no news that an attack needs classes, or that a built-in needs images.
+                known = config.attack.measured and is_builtin(type(config.attack.measured.attack))
+                if self.clean.data.classes and not (known and self.goal != "backdoor"):
                     warn(f"The audit leaves out {spec}. {error}")
         return plans
 
@@ -64,7 +70,7 @@ class Search:
 
     def carry_out(self, asked: Sequence[Plan], goal: str, budget: int | None) -> Comparison:
         """A budget counts whole runs, and four trials as one. Too small a one holds no trials."""
-        certain, families = arsenal(goal)
+        self.goal, (certain, families) = goal, arsenal(goal)
         plans = _distinct([self.clean, *asked, *self._plans(certain)])
         variants, rounds = [spec for own in families for spec in own], self.clean.config.rounds
         cost = len(plans) + math.ceil(len(variants) / _TRIAL) + _SURVIVORS * len(families)

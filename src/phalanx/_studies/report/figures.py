@@ -55,28 +55,67 @@ def _lines(
     figure, every = panels(len(attacks), sharey=True)
     pen, handles = dict(zip(rules, pens(), strict=False)), {}
     for (rule, attack), points in series.items():
-        axes, x = every[attacks.index(attack)], sorted(points)
-        mean = np.array([np.mean(points[key]) for key in x])
-        least, most = ([pick(points[key]) for key in x] for pick in (min, max))
-        (handles[rule],) = axes.plot(x, mean, markevery=max(1, len(x) // 10), **pen[rule])
-        axes.fill_between(x, least, most, color=pen[rule]["color"], alpha=0.15, lw=0)
+        axes = every[attacks.index(attack)]
+        handles[rule] = _line(axes, points, pen[rule])
         axes.set(title=wrapped(attack_label(attack), 36), xlabel=x_label)
-        if y_label in (*BOUNDED, "backdoor success"):
+        if y_label in BOUNDED:
             axes.set_ylim(0, 1.02)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     figure.supylabel(y_label, fontsize=9)
-    labels = [wrapped(rule) for rule in handles]
-    figure.legend(handles.values(), labels, loc="outside lower center", ncols=min(len(rules), 4))
+    _legend(figure, handles, "outside lower center")
     return figure, every
 
 
+def _line(axes: Any, points: Mapping[Any, Sequence[float]], pen: dict[str, Any]) -> Any:
+    x = sorted(points)
+    mean = np.array([np.mean(points[key]) for key in x])
+    least, most = ([pick(points[key]) for key in x] for pick in (min, max))
+    axes.fill_between(x, least, most, color=pen["color"], alpha=0.15, lw=0)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    return axes.plot(x, mean, markevery=max(1, len(x) // 10), **pen)[0]
+
+
+def _legend(figure: Figure, handles: Mapping[str, Any], place: Any) -> None:
+    labels = [wrapped(rule) for rule in handles]
+    figure.legend(handles.values(), labels, loc=place, ncols=min(len(handles), 4))
+
+
+def _by_round(runs: Sequence[Run], metric: str) -> dict[int, list[float]]:
+    points: dict[int, list[float]] = {}
+    for record in (record for run in runs for record in run.history):
+        if record.get(metric) is not None:
+            points.setdefault(record["round"], []).append(record[metric])
+    return points
+
+
 def curves(groups: Groups, metric: str) -> Figure | None:
-    series: dict[tuple[str, str], dict[int, list[float]]] = {}
-    for key, runs in groups.items():
-        for record in (record for run in runs for record in run.history):
-            if record.get(metric) is not None:
-                series.setdefault(key, {}).setdefault(record["round"], []).append(record[metric])
+    series = {key: points for key, runs in groups.items() if (points := _by_round(runs, metric))}
     return _lines(series, "round", metric.replace("_", " "))[0] if series else None
+
+
+def backdoors(groups: Groups) -> Figure | None:
+    """A row for each backdoor: success on the left, and accuracy on the right."""
+    own = {
+        k: runs
+        for k, runs in groups.items()
+        if any("backdoor_success" in r for r in runs[0].history)
+    }
+    if not own:
+        return None
+    rules, attacks = (list(dict.fromkeys(key[k] for key in own)) for k in (0, 1))
+    figure = Figure((8.0, 1.9 * len(attacks) + 0.8), layout="constrained")
+    grid = figure.subplots(len(attacks), 2, squeeze=False, sharex=True, sharey=True)
+    pen, handles = dict(zip(rules, pens(), strict=False)), {}
+    for (rule, attack), runs in own.items():
+        for axes, metric in zip(
+            grid[attacks.index(attack)], ("backdoor_success", "accuracy"), strict=True
+        ):
+            if not axes.lines and (found := runs[0].backdoor):
+                axes.axvspan(found["start"] - 1, found["stop"], color="0.92", lw=0)
+            handles[rule] = _line(axes, _by_round(runs, metric), pen[rule])
+            axes.set(title=wrapped(attack, 50), ylabel=metric.replace("_", " "), ylim=(0, 1.02))
+    figure.supxlabel("round", fontsize=9)
+    _legend(figure, handles, "outside upper center")
+    return figure
 
 
 def heterogeneity(run: Run) -> float:

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from phalanx._core import atomic, plotting
 from phalanx._studies.report import audits, figures, formats
 from phalanx._studies.results import Comparison, Run
-from phalanx._studies.tables import Table, attack_label, entry, merit
+from phalanx._studies.tables import Table, attack_label, backdoor_rows, cost_rows, entry, merit
 
 _DETAILED, _PANELS = 6, 9
 """Figures of single runs are drawn for this many tables, and for this many attacks in each."""
@@ -64,12 +64,11 @@ def _details(table: Table, groups: figures.Groups, gallery: _Gallery) -> Iterato
     keys = [(r, a) for a in table.attacks for r in table.rules if a in attacks and (r, a) in groups]
     groups = {key: groups[key] for key in keys}
     some = f" For the {_PANELS - 1} strongest attacks." if len(attacks) < len(table.attacks) else ""
-    for name, metric, caption in (
-        ("curves", table.headline, "Learning curves. Bands span the seeds."),
-        ("backdoor", "backdoor_success", "Backdoor success."),
-    ):
-        if figure := figures.curves(groups, metric):
-            yield gallery.add(name, caption + some, figure)
+    if figure := figures.curves(groups, table.headline):
+        yield gallery.add("curves", "Learning curves. Bands span the seeds." + some, figure)
+    if figure := figures.backdoors(groups):
+        caption = "Each backdoor's success, beside the accuracy. It attacks in the grey rounds."
+        yield gallery.add("backdoor", caption + some, figure)
     for rule in table.rules:
         own = [runs for (name, _), runs in groups.items() if name == rule]
         if explained := [runs[0] for runs in own if runs[0].influence is not None]:
@@ -106,6 +105,7 @@ def _shade(brightness: float) -> str:
 
 def _sections(comparison: Comparison, found: Sequence[Table], gallery: _Gallery) -> Iterator[Any]:
     cells = list(zip(comparison.cells, comparison._groups(), strict=True))
+    costs = comparison.costs
     for k, table in enumerate(found):
         groups = {
             (c["rule"], c["attack"]): runs for c, runs in cells if c["setting"] == table.setting
@@ -116,6 +116,11 @@ def _sections(comparison: Comparison, found: Sequence[Table], gallery: _Gallery)
             "ranking": sorted(
                 filter(None, map(table.worst, table.rules)), key=lambda cell: -merit(cell)
             ),
+            "backdoors": backdoor_rows(table.cells.values()),
+            "costs": cost_rows([each for each in costs if each["setting"] == table.setting]),
+            "examples": {
+                a: runs[0] for (_, a), runs in reversed(groups.items()) if runs[0].example
+            },
             "figures": list(_details(table, groups, gallery)) if groups and k < _DETAILED else [],
         }
 

@@ -1,0 +1,29 @@
+"""SGD with torch's momentum."""
+
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from phalanx._core.config import Config
+from phalanx._data.dataset import Data
+from phalanx._learning.optimisers.base import Descent, Optimiser
+from phalanx.errors import PhalanxError
+
+
+class HeavyBall(Optimiser, name="heavy_ball"):
+    """Step against v ← `beta` × v + gradient, as `torch.optim.SGD` does with momentum. It starts
+    anew each round, as in most papers on backdoors."""
+
+    beta: float = Field(default=0.9, ge=0, lt=1)
+
+    def check(self, config: Config, data: Data) -> None:
+        if config.momentum:
+            raise PhalanxError(f"momentum is for optimizer sgd: give {self.name}(beta=...).")
+
+    def change(self, gradients: Tensor, busy: Any, descent: Descent) -> Tensor:
+        if not descent.memory:
+            descent.memory["velocity"] = torch.zeros_like(gradients)
+        velocity = descent.memory["velocity"].mul_(self.beta).add_(gradients)
+        return torch.mul(velocity, -descent.rate, out=gradients)

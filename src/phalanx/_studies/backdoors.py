@@ -1,0 +1,36 @@
+"""A backdoor's figures over a run. `docs/backdoors.md` defines them."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+LASTING = 0.5
+"""A backdoor lives while its success is above this (Zhang et al., 2022)."""
+
+
+def course(successes: Sequence[tuple[int, float]], start: int, stop: int) -> dict[str, Any]:
+    """From the success by round, in order, under an attack from round `start` to `stop`.
+
+    >>> found = course([(2, 0.1), (4, 0.9), (6, 0.6), (8, 0.3)], 3, 4)
+    >>> found["peak"], found["lifespan"], found["half_life"]
+    (0.9, 2, 4)
+    """
+    since = [success for round, success in successes if round >= start]
+    within = [success for round, success in successes if start <= round <= stop]
+    after = [(round - stop, success) for round, success in successes if round > stop]
+    at_stop = dict(successes).get(stop)
+    found: dict[str, Any] = {
+        "peak": max(since, default=None),
+        "window_mean": statistics.fmean(within) if within else None,
+        "at_stop": at_stop,
+        **dict.fromkeys(("lifespan", "half_life")),
+        **dict.fromkeys(("lifespan_at_least", "half_life_at_least"), False),
+    }
+    if after:
+        found["lifespan"] = max((age for age, success in after if success > LASTING), default=0)
+        found["lifespan_at_least"] = after[-1][1] > LASTING
+    if after and at_stop:
+        halved = [age for age, success in after if success < at_stop / 2]
+        found["half_life"] = min(halved, default=after[-1][0])
+        found["half_life_at_least"] = not halved
+    return found
