@@ -15,6 +15,7 @@ from phalanx.rules._tools import dropped, kth_magnitudes, last_layer, z_scores
 # isort: split
 # The methods import the names above from here, as a user's own would.
 from phalanx.rules._aksel import Aksel
+from phalanx.rules._alignins import AlignIns
 from phalanx.rules._arc import ARC
 from phalanx.rules._bucketing import Bucketing
 from phalanx.rules._bulyan import Bulyan
@@ -53,6 +54,7 @@ __all__ = [
     "AdaptiveClip",
     "AdaptiveZero",
     "Aksel",
+    "AlignIns",
     "Array",
     "Bucketing",
     "Bulyan",

@@ -1,0 +1,55 @@
+"""AlignIns: alignment with the model, and with the majority's signs."""
+
+import statistics
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from phalanx import Stack
+from phalanx.rules import (
+    Array,
+    Round,
+    Rule,
+    Selection,
+    State,
+    Step,
+    clip_factors,
+    dropped,
+    kth_magnitudes,
+    z_scores,
+)
+
+
+class AlignIns(Rule, name="alignins"):
+    """Measure each update's cosine to the global model, and how many of its largest values (the
+    share `top`) have the majority's sign. Keep those within `radius` deviations of the median in
+    both, clip them to their own median norm, and average (Xu, Zhang and Hu, 2025).
+
+    The paper's bound rests on assumptions about the honest updates; none is claimed here.
+
+    >>> models = np.array([[3.0, 1.0], [3.0, 1.0], [3.0, 1.0], [-90.0, 1.0]])
+    >>> phalanx.aggregate(models, "alignins", base=np.ones(2)).value
+    array([3., 1.])
+    """
+
+    top: float = Field(default=0.3, gt=0, lt=1)
+    radius: PositiveFloat = 1.0
+    needs = frozenset({"base"})
+    needs_f = False
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        (n, d), xp, norms = stack.shape, stack.xp, stack.norms()
+        least = kth_magnitudes(stack, max(d - int(self.top * d + 1e-9) - 1, 0))
+
+        def count(x: Array, lo: int, hi: int) -> Array:
+            large, signs = abs(x) > least, xp.sign(x)
+            return xp.stack([(large & (signs == xp.sign(signs.sum(0)))).sum(1), large.sum(1)])
+
+        agreeing, large = stack.tally(count, (2, n))
+        measures = (
+            stack.scaled(stack.inverse_norms()).dots(round.base_row),
+            agreeing / large.clip(1),
+        )
+        kept = np.maximum(*map(z_scores, measures)) < self.radius
+        factors = clip_factors(norms, statistics.median(norms[kept].tolist() or [0.0]))
+        return Step(Selection(kept * factors, float(kept.sum()) or 1.0, dropped(stack, kept)))
