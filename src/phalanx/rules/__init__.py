@@ -17,6 +17,7 @@ from phalanx.rules._tools import dropped, kth_magnitudes, last_layer, z_scores
 from phalanx.rules._aksel import Aksel
 from phalanx.rules._alignins import AlignIns
 from phalanx.rules._arc import ARC
+from phalanx.rules._auror import Auror
 from phalanx.rules._bucketing import Bucketing
 from phalanx.rules._bulyan import Bulyan
 from phalanx.rules._caf import CAF
@@ -56,6 +57,7 @@ __all__ = [
     "Aksel",
     "AlignIns",
     "Array",
+    "Auror",
     "Bucketing",
     "Bulyan",
     "CenteredClipping",
