@@ -24,6 +24,7 @@ from phalanx.rules._caf import CAF
 from phalanx.rules._centered_clipping import CenteredClipping
 from phalanx.rules._cge import CGE
 from phalanx.rules._clip import Clip
+from phalanx.rules._clipped_clustering import ClippedClustering
 from phalanx.rules._dnc import DnC
 from phalanx.rules._flame import FLAME
 from phalanx.rules._fldetector import FLDetector
@@ -63,6 +64,7 @@ __all__ = [
     "CenteredClipping",
     "Chain",
     "Clip",
+    "ClippedClustering",
     "DnC",
     "FLDetector",
     "FLTrust",
