@@ -25,6 +25,7 @@ from phalanx.rules._centered_clipping import CenteredClipping
 from phalanx.rules._cge import CGE
 from phalanx.rules._clip import Clip
 from phalanx.rules._clipped_clustering import ClippedClustering
+from phalanx.rules._crfl import CRFL
 from phalanx.rules._dnc import DnC
 from phalanx.rules._flame import FLAME
 from phalanx.rules._fldetector import FLDetector
@@ -48,6 +49,7 @@ __all__ = [
     "ARC",
     "CAF",
     "CGE",
+    "CRFL",
     "FLAME",
     "MDA",
     "NNM",
