@@ -26,6 +26,7 @@ from phalanx.rules._cge import CGE
 from phalanx.rules._clip import Clip
 from phalanx.rules._clipped_clustering import ClippedClustering
 from phalanx.rules._crfl import CRFL
+from phalanx.rules._deepsight import DeepSight
 from phalanx.rules._dnc import DnC
 from phalanx.rules._flame import FLAME
 from phalanx.rules._fldetector import FLDetector
@@ -67,6 +68,7 @@ __all__ = [
     "Chain",
     "Clip",
     "ClippedClustering",
+    "DeepSight",
     "DnC",
     "FLDetector",
     "FLTrust",
