@@ -28,6 +28,7 @@ from phalanx.rules._clipped_clustering import ClippedClustering
 from phalanx.rules._crfl import CRFL
 from phalanx.rules._deepsight import DeepSight
 from phalanx.rules._dnc import DnC
+from phalanx.rules._fedseca import FedSECA
 from phalanx.rules._flame import FLAME
 from phalanx.rules._fldetector import FLDetector
 from phalanx.rules._fltrust import FLTrust
@@ -72,6 +73,7 @@ __all__ = [
     "DnC",
     "FLDetector",
     "FLTrust",
+    "FedSECA",
     "FirstRead",
     "Floats",
     "FoolsGold",
