@@ -30,6 +30,7 @@ from phalanx.rules._deepsight import DeepSight
 from phalanx.rules._dnc import DnC
 from phalanx.rules._fedseca import FedSECA
 from phalanx.rules._flame import FLAME
+from phalanx.rules._flare import FLARE
 from phalanx.rules._fldetector import FLDetector
 from phalanx.rules._fltrust import FLTrust
 from phalanx.rules._foolsgold import FoolsGold
@@ -53,6 +54,7 @@ __all__ = [
     "CGE",
     "CRFL",
     "FLAME",
+    "FLARE",
     "MDA",
     "NNM",
     "RLR",

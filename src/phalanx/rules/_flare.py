@@ -1,0 +1,44 @@
+"""FLARE: trust from how alike the models' features are."""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import Field, PositiveFloat
+
+from phalanx import PhalanxError, Stack
+from phalanx.rules import Round, Rule, Selection, State, Step
+
+
+class FLARE(Rule, name="flare"):
+    """Compare the models' features on `rows` of the server's commonest class by their maximum mean
+    discrepancy, under a Gaussian kernel. Each client votes for the nearest half of the others, and
+    the weights are the softmax of votes / `temperature` (Wang et al., 2022).
+
+    No weight is 0, so put `clip` first. The kernel vanishes on large features: `bandwidth="median"`
+    then takes their median distance. The defaults are unverified, and nothing is proved of it.
+    """
+
+    rows: int = Field(default=10, ge=2)
+    temperature: PositiveFloat = 1.0
+    bandwidth: Literal["median"] | PositiveFloat = 1.0
+    needs = frozenset({"model", "root_data"})
+    needs_f = False
+    max_rows = 500
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        n, (x, y) = len(stack), round.root_data
+        alike = x if y.is_floating_point() else x[y == y.bincount().argmax()]
+        if (m := len(x := alike[: self.rows])) < 2:
+            raise PhalanxError(f"{self.name} needs two server rows of one class: raise root_size.")
+        features = round.model.features(round.base + stack.values(), x).reshape(n * m, -1)
+        squares = Stack(features.nan_to_num(1e30, 1e30, -1e30)).squared_distances()
+        width = self.bandwidth
+        if width == "median":
+            width = float(np.sqrt(np.median(squares[np.triu_indices(n * m, 1)]))) or 1.0
+        sums = np.exp(-squares / (2 * width**2)).reshape(n, m, n, m).sum(axis=(1, 3))
+        within = (sums.diagonal() - m) / (m * (m - 1))
+        discrepancy = within[:, None] + within - 2 * sums / m**2
+        np.fill_diagonal(discrepancy, np.inf)
+        nearest = np.argsort(discrepancy, axis=1, kind="stable")[:, : n // 2]
+        votes = np.bincount(nearest.ravel(), minlength=n)
+        return Step(Selection.mean(np.exp((votes - votes.max()) / self.temperature), votes=votes))
