@@ -32,6 +32,7 @@ from phalanx.rules._fedseca import FedSECA
 from phalanx.rules._flame import FLAME
 from phalanx.rules._flare import FLARE
 from phalanx.rules._fldetector import FLDetector
+from phalanx.rules._flshield import FLShield
 from phalanx.rules._fltrust import FLTrust
 from phalanx.rules._foolsgold import FoolsGold
 from phalanx.rules._geometric_median import GeometricMedian
@@ -74,6 +75,7 @@ __all__ = [
     "DeepSight",
     "DnC",
     "FLDetector",
+    "FLShield",
     "FLTrust",
     "FedSECA",
     "FirstRead",
