@@ -35,6 +35,7 @@ from phalanx.rules._fldetector import FLDetector
 from phalanx.rules._flshield import FLShield
 from phalanx.rules._fltrust import FLTrust
 from phalanx.rules._foolsgold import FoolsGold
+from phalanx.rules._foundation import Foundation
 from phalanx.rules._geometric_median import GeometricMedian
 from phalanx.rules._hadamard import Hadamard
 from phalanx.rules._krum import Krum, MultiKrum
@@ -81,6 +82,7 @@ __all__ = [
     "FirstRead",
     "Floats",
     "FoolsGold",
+    "Foundation",
     "GeometricMedian",
     "Hadamard",
     "Inputs",
