@@ -36,6 +36,7 @@ from phalanx.rules._flshield import FLShield
 from phalanx.rules._fltrust import FLTrust
 from phalanx.rules._foolsgold import FoolsGold
 from phalanx.rules._foundation import Foundation
+from phalanx.rules._gas import GAS
 from phalanx.rules._geometric_median import GeometricMedian
 from phalanx.rules._hadamard import Hadamard
 from phalanx.rules._krum import Krum, MultiKrum
@@ -57,6 +58,7 @@ __all__ = [
     "CRFL",
     "FLAME",
     "FLARE",
+    "GAS",
     "MDA",
     "NNM",
     "RLR",
