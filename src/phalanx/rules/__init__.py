@@ -39,6 +39,7 @@ from phalanx.rules._foundation import Foundation
 from phalanx.rules._gas import GAS
 from phalanx.rules._geometric_median import GeometricMedian
 from phalanx.rules._hadamard import Hadamard
+from phalanx.rules._huber import Huber
 from phalanx.rules._krum import Krum, MultiKrum
 from phalanx.rules._mean import Mean, Sum
 from phalanx.rules._monna import MoNNA
@@ -87,6 +88,7 @@ __all__ = [
     "Foundation",
     "GeometricMedian",
     "Hadamard",
+    "Huber",
     "Inputs",
     "Krum",
     "MeaMed",
