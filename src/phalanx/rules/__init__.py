@@ -40,6 +40,7 @@ from phalanx.rules._gas import GAS
 from phalanx.rules._geometric_median import GeometricMedian
 from phalanx.rules._hadamard import Hadamard
 from phalanx.rules._huber import Huber
+from phalanx.rules._indicator import Indicator
 from phalanx.rules._krum import Krum, MultiKrum
 from phalanx.rules._mean import Mean, Sum
 from phalanx.rules._monna import MoNNA
@@ -89,6 +90,7 @@ __all__ = [
     "GeometricMedian",
     "Hadamard",
     "Huber",
+    "Indicator",
     "Inputs",
     "Krum",
     "MeaMed",

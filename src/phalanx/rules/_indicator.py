@@ -1,0 +1,62 @@
+"""BackdoorIndicator: a planted task that honest training forgets."""
+
+from typing import Any
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from phalanx import PhalanxError, Stack
+from phalanx.rules import Array, Inputs, Round, Rule, Shapes, State, Step, Unconditional, dropped
+
+
+class Indicator(Unconditional, Rule, name="indicator"):
+    """Before each round from `start`, teach the global model `rows` of noise with random labels.
+    Drop a returned model that still has the accuracy `threshold` on one class of them, since
+    backdoor training preserves its target; average the rest (Li and Dai, 2024).
+
+    The planting is part of the result, so the server's rate must be 1. It leaves running statistics
+    as they are, and returned models are tested with those (ours). Start late, and give clients
+    steps enough to forget. Nothing is proved of it, and it does not bound a large update.
+    Outside the simulator, `root_data` shows it the shape of an input.
+    """
+
+    start: int = Field(default=2, ge=2)
+    rows: PositiveInt = 800
+    epochs: PositiveInt = 200
+    rate: PositiveFloat = 0.005
+    pull: NonNegativeFloat = 0.2
+    threshold: float = Field(default=0.95, gt=0, le=1)
+    needs = frozenset({"model"})
+    sets_model = True
+
+    def check_fit(self, inputs: Inputs, shapes: Shapes) -> None:
+        if not 2 <= inputs.classes <= self.rows:
+            raise PhalanxError(f"{self.name} needs classes as targets, and a row for each.")
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        model, base, kept = round.model, round.base, np.ones(len(stack), bool)
+        seed = int(round.rng().integers(2**31) if state is None else state["seed"])
+        x = model.random_inputs(self.rows, np.random.default_rng(seed))
+        y = np.arange(self.rows) % model.outputs(base, x[:1]).shape[1]
+        if state is not None and state["planted"]:
+            updates = stack.values()
+            for name in model.buffers:
+                updates[:, model.columns(name)] = 0
+            classes = [(x[k :: y.max() + 1], y[y == k]) for k in np.unique(y)]
+            recalled = np.max([model.accuracy(base + updates, rows) for rows in classes], axis=0)
+            kept = recalled < self.threshold
+        change, planted = stack.combined(kept, max(kept.sum(), 1))[0], False
+        if round.index + 2 >= self.start:
+            taught = stack.asarray(self._planted(base + change, (x, y), round)) - base
+            if planted := bool(stack.xp.isfinite(taught).all()):
+                change = taught
+        return Step(change, {"seed": seed, "planted": planted}, dropped(stack, kept), kept)
+
+    def _planted(self, weights: Array, data: tuple[Any, Any], round: Round) -> Array:
+        first = round.model.fit(weights, data, round.rng(), epochs=0, rate=self.rate)
+
+        def loss(own: Any, batch: Any) -> Any:
+            return round.model.loss(own, batch) + self.pull * (own - first).norm()
+
+        options = {"epochs": self.epochs, "rate": self.rate, "loss": loss}
+        return round.model.fit(first, data, round.rng("batches"), **options)  # type: ignore[arg-type]
