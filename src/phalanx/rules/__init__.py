@@ -42,6 +42,7 @@ from phalanx.rules._hadamard import Hadamard
 from phalanx.rules._huber import Huber
 from phalanx.rules._indicator import Indicator
 from phalanx.rules._krum import Krum, MultiKrum
+from phalanx.rules._lasa import LASA
 from phalanx.rules._mean import Mean, Sum
 from phalanx.rules._monna import MoNNA
 from phalanx.rules._nnm import NNM
@@ -61,6 +62,7 @@ __all__ = [
     "FLAME",
     "FLARE",
     "GAS",
+    "LASA",
     "MDA",
     "NNM",
     "RLR",
