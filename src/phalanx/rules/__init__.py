@@ -43,6 +43,7 @@ from phalanx.rules._huber import Huber
 from phalanx.rules._indicator import Indicator
 from phalanx.rules._krum import Krum, MultiKrum
 from phalanx.rules._lasa import LASA
+from phalanx.rules._mars import MARS
 from phalanx.rules._mean import Mean, Sum
 from phalanx.rules._monna import MoNNA
 from phalanx.rules._nnm import NNM
@@ -63,6 +64,7 @@ __all__ = [
     "FLARE",
     "GAS",
     "LASA",
+    "MARS",
     "MDA",
     "NNM",
     "RLR",
