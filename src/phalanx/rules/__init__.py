@@ -45,6 +45,7 @@ from phalanx.rules._krum import Krum, MultiKrum
 from phalanx.rules._lasa import LASA
 from phalanx.rules._mars import MARS
 from phalanx.rules._mean import Mean, Sum
+from phalanx.rules._medoid import Medoid
 from phalanx.rules._monna import MoNNA
 from phalanx.rules._nnm import NNM
 from phalanx.rules._quantile_tracking import AdaptiveClip, AdaptiveZero
@@ -100,6 +101,7 @@ __all__ = [
     "MeaMed",
     "Mean",
     "Median",
+    "Medoid",
     "MoNNA",
     "MultiKrum",
     "Phocas",
