@@ -47,6 +47,7 @@ from phalanx.rules._mars import MARS
 from phalanx.rules._mean import Mean, Sum
 from phalanx.rules._medoid import Medoid
 from phalanx.rules._monna import MoNNA
+from phalanx.rules._multi_metrics import MultiMetrics
 from phalanx.rules._nnm import NNM
 from phalanx.rules._quantile_tracking import AdaptiveClip, AdaptiveZero
 from phalanx.rules._quantize import Quantize
@@ -104,6 +105,7 @@ __all__ = [
     "Medoid",
     "MoNNA",
     "MultiKrum",
+    "MultiMetrics",
     "Phocas",
     "Quantize",
     "Round",
