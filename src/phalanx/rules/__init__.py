@@ -49,6 +49,7 @@ from phalanx.rules._medoid import Medoid
 from phalanx.rules._monna import MoNNA
 from phalanx.rules._multi_metrics import MultiMetrics
 from phalanx.rules._nnm import NNM
+from phalanx.rules._normalize import Normalize
 from phalanx.rules._quantile_tracking import AdaptiveClip, AdaptiveZero
 from phalanx.rules._quantize import Quantize
 from phalanx.rules._ranks import MeaMed, Median, Phocas, TrimmedMean
@@ -106,6 +107,7 @@ __all__ = [
     "MoNNA",
     "MultiKrum",
     "MultiMetrics",
+    "Normalize",
     "Phocas",
     "Quantize",
     "Round",
