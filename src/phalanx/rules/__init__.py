@@ -53,6 +53,7 @@ from phalanx.rules._normalize import Normalize
 from phalanx.rules._quantile_tracking import AdaptiveClip, AdaptiveZero
 from phalanx.rules._quantize import Quantize
 from phalanx.rules._ranks import MeaMed, Median, Phocas, TrimmedMean
+from phalanx.rules._rejection import ERR, LFR
 from phalanx.rules._rlr import RLR
 from phalanx.rules._sign_vote import SignVote
 from phalanx.rules._signguard import SignGuard
@@ -63,10 +64,12 @@ __all__ = [
     "CAF",
     "CGE",
     "CRFL",
+    "ERR",
     "FLAME",
     "FLARE",
     "GAS",
     "LASA",
+    "LFR",
     "MARS",
     "MDA",
     "NNM",

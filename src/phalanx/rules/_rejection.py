@@ -1,0 +1,54 @@
+"""Dropping the clients without whom the model does best on the server's rows."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from phalanx import PhalanxError, Stack
+from phalanx.rules import Inputs, Round, Shapes, Stage, State, Step, dropped
+
+
+class _Rejection(Stage):
+    union: bool = False
+    by: ClassVar[str]
+    needs = frozenset({"model", "root_data"})
+    max_rows = 2_000
+
+    def check_fit(self, inputs: Inputs, shapes: Shapes) -> None:
+        if inputs.classes < 2 and (self.union or self.by == "error"):
+            raise PhalanxError(
+                f"{self} counts wrong classes, but the targets are numbers: use lfr."
+            )
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        kept, found = np.ones(len(stack), bool), {}
+        if round.f:
+            models, data = round.base + round.rest_without_each(stack), round.root_data
+            if self.union or self.by == "error":
+                found["error"] = 1 - round.model.accuracy(models, data)
+            if self.union or self.by == "loss":
+                found["loss"] = round.model.loss(models, data)
+        for scores in found.values():
+            kept[np.argsort(scores, kind="stable")[: round.f]] = False
+        return Step(stack.take(kept), None, found | dropped(stack, kept))
+
+
+class ERR(_Rejection, name="err"):
+    """Run the rest of the chain without each client in turn, and drop the f whose absence gives the
+    lowest error rate on the server's rows (Fang et al., 2020). `union` also drops those of `lfr`.
+
+    Ties are common, and go against the lowest id. The rest of the chain keeps as much of f as its
+    rows allow (ours). Nothing is proved of it.
+    """
+
+    by = "error"
+
+
+class LFR(_Rejection, name="lfr"):
+    """Run the rest of the chain without each client in turn, and drop the f whose absence gives the
+    lowest loss on the server's rows (Fang et al., 2020). `union` also drops those of `err`.
+
+    The rest of the chain keeps as much of f as its rows allow (ours). Nothing is proved of it.
+    """
+
+    by = "loss"
