@@ -54,6 +54,7 @@ from phalanx.rules._quantile_tracking import AdaptiveClip, AdaptiveZero
 from phalanx.rules._quantize import Quantize
 from phalanx.rules._ranks import MeaMed, Median, Phocas, TrimmedMean
 from phalanx.rules._rejection import ERR, LFR
+from phalanx.rules._rflbat import RFLBAT
 from phalanx.rules._rlr import RLR
 from phalanx.rules._sign_vote import SignVote
 from phalanx.rules._signguard import SignGuard
@@ -73,6 +74,7 @@ __all__ = [
     "MARS",
     "MDA",
     "NNM",
+    "RFLBAT",
     "RLR",
     "SMEA",
     "AdaptiveClip",
