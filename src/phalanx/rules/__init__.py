@@ -56,6 +56,7 @@ from phalanx.rules._ranks import MeaMed, Median, Phocas, TrimmedMean
 from phalanx.rules._rejection import ERR, LFR
 from phalanx.rules._rflbat import RFLBAT
 from phalanx.rules._rlr import RLR
+from phalanx.rules._sequential_clipping import SequentialClipping
 from phalanx.rules._sign_vote import SignVote
 from phalanx.rules._signguard import SignGuard
 from phalanx.rules._subsets import MDA, SMEA
@@ -118,6 +119,7 @@ __all__ = [
     "Round",
     "Rule",
     "Selection",
+    "SequentialClipping",
     "Shapes",
     "SignGuard",
     "SignVote",

@@ -1,0 +1,52 @@
+"""Centered clipping, one bucket after another."""
+
+import statistics
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from phalanx import Stack
+from phalanx.rules import Round, Rule, State, Step, clip_factors
+
+
+class SequentialClipping(Rule, name="sequential_clipping"):
+    """Sort the updates by their cosine to the last result, v, into `size` strata, and form buckets
+    with one random member of each. Bucket by bucket, move v by the mean of the members' differences
+    from it, clipped to `tau` (Özfatura et al., 2024).
+
+    "auto" is the median distance to v (ours); the paper's radius, 1, is on gradients. No bucket
+    moves v by more than `tau`, and no more is proved.
+
+    >>> phalanx.aggregate(np.array([[2.0], [2.0], [90.0]]), "sequential_clipping").value
+    array([2.])
+    """
+
+    tau: Literal["auto"] | PositiveFloat = "auto"
+    size: PositiveInt = 3
+    needs_f = False
+    promise = "bounded shift"
+    remembers_vectors = True
+
+    def memory_needed(self, n: int, d: int) -> int:
+        return 3 * 8 * d
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        (n, d), rng, credit = stack.shape, round.rng(), np.zeros(len(stack))
+        centre = stack.asarray(np.zeros(d) if state is None else state["centre"])
+        tau = (
+            statistics.median(stack.distances(centre).tolist()) if self.tau == "auto" else self.tau
+        )
+        order = rng.permutation(n)
+        if state is not None:
+            order = np.argsort(stack.scaled(stack.inverse_norms()).dots(centre), kind="stable")
+        count = -(-n // self.size)
+        strata = [rng.permutation(order[lo : lo + count]) for lo in range(0, n, count)]
+        for k in range(count):
+            members = np.sort([stratum[k] for stratum in strata if k < len(stratum)])
+            bucket = stack.take(members)
+            pulls = clip_factors(bucket.distances(centre), tau) / len(members)
+            centre = bucket.combined(pulls)[0] + (1 - pulls.sum()) * centre
+            credit *= max(1 - pulls.sum(), 0.0)
+            credit[members] = pulls
+        return Step(centre, {"centre": centre}, {"tau": tau}, credit)
