@@ -59,6 +59,7 @@ from phalanx.rules._rlr import RLR
 from phalanx.rules._sequential_clipping import SequentialClipping
 from phalanx.rules._sign_vote import SignVote
 from phalanx.rules._signguard import SignGuard
+from phalanx.rules._sparsefed import SparseFed
 from phalanx.rules._subsets import MDA, SMEA
 
 __all__ = [
@@ -123,6 +124,7 @@ __all__ = [
     "Shapes",
     "SignGuard",
     "SignVote",
+    "SparseFed",
     "Stage",
     "State",
     "Step",

@@ -1,0 +1,44 @@
+"""SparseFed: only the largest coordinates of the accumulated mean."""
+
+import math
+import statistics
+from typing import Literal
+
+from pydantic import Field, PositiveFloat
+
+from phalanx import Stack
+from phalanx.rules import Round, Rule, State, Step, clip_factors
+
+
+class SparseFed(Rule, name="sparsefed"):
+    """Add the mean of the clipped updates, with `momentum`, to a store of what is still owed, and
+    give out the share `keep` of its coordinates that are largest (Panda et al., 2022).
+
+    The defaults are ours: "auto" is the median norm. The paper has a fixed `norm` and momentum 0.9,
+    which it clears where it gives out (unverified). Its certificate is not claimed here.
+
+    >>> phalanx.aggregate(np.array([[0.1, 2.0]] * 3), "sparsefed").value
+    array([0., 2.])
+    """
+
+    keep: float = Field(default=0.05, gt=0, le=1)
+    momentum: float = Field(default=0.0, ge=0, lt=1)
+    norm: Literal["auto"] | PositiveFloat = "auto"
+    needs_f = False
+    remembers_vectors = True
+
+    def memory_needed(self, n: int, d: int) -> int:
+        return 6 * 8 * d
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        (n, d), xp, norms = stack.shape, stack.xp, stack.norms()
+        radius = statistics.median(norms.tolist()) if self.norm == "auto" else self.norm
+        factors = clip_factors(norms, radius)
+        owed = velocity = stack.combined(factors, n)[0]
+        if state is not None:
+            velocity = velocity + self.momentum * stack.asarray(state["velocity"])
+            owed = velocity + stack.asarray(state["owed"])
+        largest = xp.argsort(-abs(owed), stable=True)[: math.ceil(self.keep * d)]
+        given = xp.zeros_like(owed)
+        given[largest] = owed[largest]
+        return Step(given, {"velocity": velocity, "owed": owed - given}, {"norm": radius}, factors)
