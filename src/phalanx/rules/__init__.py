@@ -61,6 +61,7 @@ from phalanx.rules._sign_vote import SignVote
 from phalanx.rules._signguard import SignGuard
 from phalanx.rules._sparsefed import SparseFed
 from phalanx.rules._subsets import MDA, SMEA
+from phalanx.rules._weak_dp import WeakDP
 
 __all__ = [
     "ARC",
@@ -131,6 +132,7 @@ __all__ = [
     "Sum",
     "TrimmedMean",
     "Unconditional",
+    "WeakDP",
     "chain",
     "clip_factors",
     "dropped",
