@@ -62,6 +62,7 @@ from phalanx.rules._signguard import SignGuard
 from phalanx.rules._sparsefed import SparseFed
 from phalanx.rules._subsets import MDA, SMEA
 from phalanx.rules._weak_dp import WeakDP
+from phalanx.rules._zeno import Zeno
 
 __all__ = [
     "ARC",
@@ -133,6 +134,7 @@ __all__ = [
     "TrimmedMean",
     "Unconditional",
     "WeakDP",
+    "Zeno",
     "chain",
     "clip_factors",
     "dropped",

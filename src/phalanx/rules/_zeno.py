@@ -1,0 +1,34 @@
+"""Zeno: the updates that lower the server's loss most."""
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from phalanx import Stack
+from phalanx.rules import Round, Rule, Selection, State, Step, dropped
+
+
+class Zeno(Rule, name="zeno"):
+    """Average the n - f updates that give the lowest loss on the server's rows, plus `penalty`
+    times their squared norm (Xie, Koyejo and Gupta, 2019). It needs no honest majority.
+
+    The default penalty, 1 / (20 d), is that of the authors' code at a rate of 0.1; the paper's has
+    no d (unverified). `rows` are drawn once the updates are in: the authors take 4, and the default
+    is all (ours). The paper's bound is in expectation, and none is claimed here.
+    """
+
+    penalty: NonNegativeFloat | None = None
+    rows: PositiveInt | None = None
+    needs = frozenset({"model", "root_data"})
+    requirement = "n > f"
+
+    def accepts(self, n: int, f: int) -> bool:
+        return n > f
+
+    def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        (n, d), (x, y) = stack.shape, round.root_data
+        rows = sorted(round.rng().permutation(len(y))[: self.rows].tolist())
+        losses = round.model.loss(round.base + stack.values(), (x[rows], y[rows]))
+        penalty = 1 / (20 * d) if self.penalty is None else self.penalty
+        best = Selection.lowest(
+            losses + (penalty**0.5 * stack.norms()).clip(max=1e150) ** 2, n - round.f
+        )
+        return Step(best, None, dropped(stack, best.weights))
