@@ -13,6 +13,7 @@ from phalanx.attacks._alie import ALIE
 from phalanx.attacks._badnets import DBA, BackdoorAttack, BadNets, Neurotoxin
 
 # isort: split
+from phalanx.attacks._a3fl import A3FL
 from phalanx.attacks._adaptive import Adaptive
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._ipm import IPM
@@ -33,6 +34,7 @@ from phalanx.attacks._simple import (
 )
 
 __all__ = [
+    "A3FL",
     "ALIE",
     "DBA",
     "IPM",
