@@ -15,6 +15,7 @@ from phalanx.attacks._badnets import DBA, BackdoorAttack, BadNets, Neurotoxin
 # isort: split
 from phalanx.attacks._a3fl import A3FL
 from phalanx.attacks._adaptive import Adaptive
+from phalanx.attacks._altermin import AlterMin
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
@@ -40,6 +41,7 @@ __all__ = [
     "IPM",
     "MPAF",
     "Adaptive",
+    "AlterMin",
     "Attack",
     "BackdoorAttack",
     "BadNets",
