@@ -16,6 +16,7 @@ from phalanx.attacks._badnets import DBA, BackdoorAttack, BadNets, Neurotoxin
 from phalanx.attacks._a3fl import A3FL
 from phalanx.attacks._adaptive import Adaptive
 from phalanx.attacks._altermin import AlterMin
+from phalanx.attacks._blended import Blended
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
@@ -46,6 +47,7 @@ __all__ = [
     "BackdoorAttack",
     "BadNets",
     "Batch",
+    "Blended",
     "FangKrum",
     "FangTrim",
     "Gaussian",
