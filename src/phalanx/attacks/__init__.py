@@ -17,6 +17,7 @@ from phalanx.attacks._a3fl import A3FL
 from phalanx.attacks._adaptive import Adaptive
 from phalanx.attacks._altermin import AlterMin
 from phalanx.attacks._blended import Blended
+from phalanx.attacks._byzmean import ByzMean
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
@@ -48,6 +49,7 @@ __all__ = [
     "BadNets",
     "Batch",
     "Blended",
+    "ByzMean",
     "FangKrum",
     "FangTrim",
     "Gaussian",
