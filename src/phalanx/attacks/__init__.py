@@ -18,6 +18,7 @@ from phalanx.attacks._adaptive import Adaptive
 from phalanx.attacks._altermin import AlterMin
 from phalanx.attacks._blended import Blended
 from phalanx.attacks._byzmean import ByzMean
+from phalanx.attacks._cerberus import Cerberus
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
@@ -50,6 +51,7 @@ __all__ = [
     "Batch",
     "Blended",
     "ByzMean",
+    "Cerberus",
     "FangKrum",
     "FangTrim",
     "Gaussian",
