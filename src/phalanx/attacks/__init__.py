@@ -19,6 +19,7 @@ from phalanx.attacks._altermin import AlterMin
 from phalanx.attacks._blended import Blended
 from phalanx.attacks._byzmean import ByzMean
 from phalanx.attacks._cerberus import Cerberus
+from phalanx.attacks._chameleon import Chameleon
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
@@ -52,6 +53,7 @@ __all__ = [
     "Blended",
     "ByzMean",
     "Cerberus",
+    "Chameleon",
     "FangKrum",
     "FangTrim",
     "Gaussian",
