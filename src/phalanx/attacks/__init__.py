@@ -20,6 +20,7 @@ from phalanx.attacks._blended import Blended
 from phalanx.attacks._byzmean import ByzMean
 from phalanx.attacks._cerberus import Cerberus
 from phalanx.attacks._chameleon import Chameleon
+from phalanx.attacks._constrain import Constrain
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
@@ -54,6 +55,7 @@ __all__ = [
     "ByzMean",
     "Cerberus",
     "Chameleon",
+    "Constrain",
     "FangKrum",
     "FangTrim",
     "Gaussian",
