@@ -21,6 +21,7 @@ from phalanx.attacks._byzmean import ByzMean
 from phalanx.attacks._cerberus import Cerberus
 from phalanx.attacks._chameleon import Chameleon
 from phalanx.attacks._constrain import Constrain
+from phalanx.attacks._edge_case import EdgeCase
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
@@ -56,6 +57,7 @@ __all__ = [
     "Cerberus",
     "Chameleon",
     "Constrain",
+    "EdgeCase",
     "FangKrum",
     "FangTrim",
     "Gaussian",
