@@ -24,6 +24,7 @@ from phalanx.attacks._constrain import Constrain
 from phalanx.attacks._edge_case import EdgeCase
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._free_rider import FreeRider
+from phalanx.attacks._hidra import HIDRA
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
 from phalanx.attacks._lookahead import Lookahead, LookaheadBackdoor
@@ -45,6 +46,7 @@ __all__ = [
     "A3FL",
     "ALIE",
     "DBA",
+    "HIDRA",
     "IPM",
     "MPAF",
     "Adaptive",
