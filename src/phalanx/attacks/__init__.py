@@ -25,6 +25,7 @@ from phalanx.attacks._edge_case import EdgeCase
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._free_rider import FreeRider
 from phalanx.attacks._hidra import HIDRA
+from phalanx.attacks._iba import IBA
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
 from phalanx.attacks._lookahead import Lookahead, LookaheadBackdoor
@@ -47,6 +48,7 @@ __all__ = [
     "ALIE",
     "DBA",
     "HIDRA",
+    "IBA",
     "IPM",
     "MPAF",
     "Adaptive",

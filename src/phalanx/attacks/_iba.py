@@ -1,0 +1,86 @@
+"""IBA: a network that makes each image's trigger."""
+
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from phalanx import PhalanxError
+from phalanx.attacks import BackdoorAttack, View
+from phalanx.rules import Inputs, Shapes, State
+
+_WIDTH, _BATCH = 16, 64
+
+
+class IBA(BackdoorAttack, name="iba"):
+    """The trigger adds ε × a generator's output to the image. Each round the generator, a small
+    convolutional autoencoder, trains for `epochs` by Adam to make the global model give the target.
+    ε is `epsilon` until its success reaches `threshold`, and then falls by a thousandth a round,
+    to `floor` (Nguyen et al., 2023).
+
+    It trains on a sample of `rows`, and for colour it has a U-Net's skip connection (ours). Until
+    the attack begins there is no generator, and the trigger changes nothing.
+    """
+
+    epsilon: PositiveFloat = 0.3
+    floor: PositiveFloat = 0.05
+    threshold: float = Field(default=0.85, gt=0, le=1)
+    epochs: PositiveInt = 3
+    rows: PositiveInt = 1024
+    rate: PositiveFloat = 0.001
+    needs = frozenset({"model"})
+
+    def check_fit(self, inputs: Inputs, shapes: Shapes) -> None:
+        if inputs.kind != "image":
+            raise PhalanxError(f"{self.name} is for images, but this data is {inputs.kind}.")
+
+    def trigger(self, inputs: Any, state: State | None) -> Any:
+        if state is None:
+            return inputs
+        moved = inputs + state["epsilon"] * _generated(inputs, state["generator"])
+        return moved.clamp(inputs.clamp(max=0), inputs.clamp(min=1))
+
+    def learn_trigger(self, view: View) -> State:
+        import torch
+
+        x, y = view.sample(self.rows)
+        state: State = dict(view.state or {"epsilon": self.epsilon})
+        own = [w.clone().requires_grad_() for w in state.get("generator") or _new(view, x)]
+        if "since" in state:
+            fallen = self.epsilon * 0.999 ** (view.index - state["since"])
+            state["epsilon"] = max(min(self.floor, self.epsilon), fallen)
+        adam, wanted = torch.optim.Adam(own, self.rate), torch.full_like(y, self.target)
+        for rows, labels in [
+            *zip(x.split(_BATCH), wanted.split(_BATCH), strict=True)
+        ] * self.epochs:
+            adam.zero_grad()
+            stamped = self.trigger(rows, state | {"generator": own})
+            if (loss := view.model.loss(view.base, (stamped, labels))).isfinite():
+                loss.backward()
+                adam.step()
+        state["generator"] = [weights.detach() for weights in own]
+        if "since" not in state and (others := y != self.target).any():
+            stamped = self.trigger(x[others], state), wanted[others]
+            if view.model.accuracy(view.base, stamped) >= self.threshold:
+                state["since"] = view.index
+        return state
+
+
+def _new(view: View, x: Any) -> list[Any]:
+    """Each layer's kernel, by He's rule, and its bias."""
+    sizes, made = (x.shape[1], _WIDTH, 2 * _WIDTH, _WIDTH, x.shape[1]), []
+    for layer in range(4):
+        shape = sizes[layer + 1], sizes[layer], 3, 3
+        kernel = view.lasting_rng(layer).normal(0, (2 / (9 * sizes[layer])) ** 0.5, shape)
+        made += [x.new_tensor(kernel), x.new_zeros(shape[0])]
+    return made
+
+
+def _generated(x: Any, weights: list[Any]) -> Any:
+    from torch.nn import functional as F
+
+    def layer(k: int, values: Any, stride: int = 1) -> Any:
+        return F.conv2d(values, weights[2 * k], weights[2 * k + 1], stride, 1)
+
+    half = layer(0, x, 2).relu()
+    back = layer(2, F.interpolate(layer(1, half, 2).relu(), half.shape[2:])).relu()
+    return layer(3, F.interpolate(back + half if x.shape[1] > 1 else back, x.shape[2:])).tanh()
