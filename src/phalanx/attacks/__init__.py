@@ -28,6 +28,7 @@ from phalanx.attacks._hidra import HIDRA
 from phalanx.attacks._iba import IBA
 from phalanx.attacks._ipm import IPM
 from phalanx.attacks._label_flip import LabelFlip
+from phalanx.attacks._layer_critical import LayerCritical
 from phalanx.attacks._lookahead import Lookahead, LookaheadBackdoor
 from phalanx.attacks._mimic import Mimic
 from phalanx.attacks._mpaf import MPAF
@@ -68,6 +69,7 @@ __all__ = [
     "FreeRider",
     "Gaussian",
     "LabelFlip",
+    "LayerCritical",
     "Lookahead",
     "LookaheadBackdoor",
     "MeanReversal",
