@@ -32,6 +32,7 @@ from phalanx.attacks._layer_critical import LayerCritical
 from phalanx.attacks._lookahead import Lookahead, LookaheadBackdoor
 from phalanx.attacks._mimic import Mimic
 from phalanx.attacks._mpaf import MPAF
+from phalanx.attacks._one_coordinate import OneCoordinate
 from phalanx.attacks._perturbed import MinMax, MinSum, Tailored
 from phalanx.attacks._poisonedfl import PoisonedFL
 from phalanx.attacks._simple import (
@@ -81,6 +82,7 @@ __all__ = [
     "NoAttack",
     "Noise",
     "NonFinite",
+    "OneCoordinate",
     "PoisonedFL",
     "Scaling",
     "Sight",
