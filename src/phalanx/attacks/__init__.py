@@ -34,6 +34,7 @@ from phalanx.attacks._mimic import Mimic
 from phalanx.attacks._mpaf import MPAF
 from phalanx.attacks._one_coordinate import OneCoordinate
 from phalanx.attacks._perturbed import MinMax, MinSum, Tailored
+from phalanx.attacks._pgd import PGD
 from phalanx.attacks._poisonedfl import PoisonedFL
 from phalanx.attacks._simple import (
     Gaussian,
@@ -53,6 +54,7 @@ __all__ = [
     "IBA",
     "IPM",
     "MPAF",
+    "PGD",
     "Adaptive",
     "AlterMin",
     "Attack",
