@@ -36,6 +36,7 @@ from phalanx.attacks._one_coordinate import OneCoordinate
 from phalanx.attacks._perturbed import MinMax, MinSum, Tailored
 from phalanx.attacks._pgd import PGD
 from phalanx.attacks._poisonedfl import PoisonedFL
+from phalanx.attacks._rop import ROP
 from phalanx.attacks._simple import (
     Gaussian,
     MeanReversal,
@@ -55,6 +56,7 @@ __all__ = [
     "IPM",
     "MPAF",
     "PGD",
+    "ROP",
     "Adaptive",
     "AlterMin",
     "Attack",
