@@ -46,6 +46,7 @@ from phalanx.attacks._simple import (
     Scaling,
     SignFlip,
 )
+from phalanx.attacks._sparse import Sparse
 
 __all__ = [
     "A3FL",
@@ -91,6 +92,7 @@ __all__ = [
     "Scaling",
     "Sight",
     "SignFlip",
+    "Sparse",
     "Steering",
     "Step",
     "Tailored",
