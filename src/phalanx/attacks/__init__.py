@@ -47,6 +47,7 @@ from phalanx.attacks._simple import (
     SignFlip,
 )
 from phalanx.attacks._sparse import Sparse
+from phalanx.attacks._three_dfed import ThreeDFed
 
 __all__ = [
     "A3FL",
@@ -96,6 +97,7 @@ __all__ = [
     "Steering",
     "Step",
     "Tailored",
+    "ThreeDFed",
     "Training",
     "View",
     "beats",
