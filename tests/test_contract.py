@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.linalg import norm
+from supplies import light, supplies
 
 import phalanx
 from phalanx import PhalanxError, aggregate
 
 FOUND = phalanx.components()
-SPECS = [entry["name"] for entry in FOUND["rules"]]
+SPECS = [light(entry["name"]) for entry in FOUND["rules"]]
 SPECS += [
     f"{stage['name']}+{rule}"
     for stage in FOUND["stages"]
@@ -29,11 +30,10 @@ N, F, D = 15, 3, 37
 
 
 def play(updates, spec, f=F, **options):
+    size = len(next(iter(updates.values() if isinstance(updates, dict) else updates)))
     if phalanx.chain(spec).rule.needs_reference:
-        options["reference"] = np.ones(
-            len(next(iter(updates.values() if isinstance(updates, dict) else updates)))
-        )
-    return aggregate(updates, spec, f=f, **options)
+        options["reference"] = np.ones(size)
+    return aggregate(updates, spec, f=f, **supplies(spec, size), **options)
 
 
 def leaves(tree):
@@ -127,7 +127,8 @@ def test_a_step_leaves_its_state_alone(backend, spec):
 
 @each
 def test_degenerate_stacks(backend, spec):
-    for x in (np.zeros((N, D)), np.ones((N, D)), np.ones((N, 1)), np.eye(N)):
+    fewest = 4 if "model" in phalanx.chain(spec)._needs else 1
+    for x in (np.zeros((N, D)), np.ones((N, D)), np.ones((N, fewest)), np.eye(N)):
         assert np.isfinite(play(x, spec, explain=True).value).all()
 
 
@@ -152,7 +153,7 @@ WIDE = np.random.default_rng(5).standard_normal((N, 70_000), np.float32)
 
 
 def everything():
-    return [play(WIDE, entry["name"]).value.tobytes() for entry in FOUND["rules"]]
+    return [play(WIDE, light(entry["name"])).value.tobytes() for entry in FOUND["rules"]]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from supplies import convolutional, images, light, supplies
 
 import phalanx
 from phalanx import PhalanxError, Stack, aggregate, rules
@@ -20,6 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
 FOUND = phalanx.components()
 METHODS = {cls.name: cls for cls in builtins() if cls._family in ("rule", "attack")}
 X = np.random.default_rng(0).normal(1, 1, size=(11, 50))
+WHOLE_ROWS = ["centered_clipping", "foolsgold", "fldetector", "hadamard", "alignins", "auror"]
+WHOLE_ROWS += ["crfl", "fedseca", "foundation", "gas", "lasa", "mars", "sequential_clipping", "sparsefed"]
 SOURCES = sorted(Path(phalanx.__file__).parent.rglob("*.py"))
 
 
@@ -68,26 +71,28 @@ def test_a_copy_of_a_defence_gives_the_same_bits_and_streams_alike(name, copied,
         save_file({"a": row[:20], "b": row[20:]}, path)
     found = []
     for own in (name, copied(name)):
-        spec, state = own + ("+median" if name in names("stages") else ""), None
+        spec, state = light(own) + ("+median" if name in names("stages") else ""), None
+        given = supplies(spec, 50)
         for _ in range(2):
-            out = aggregate(X, spec, f=2, reference=X[0], state=state, explain=True)
+            out = aggregate(X, spec, f=2, reference=X[0], state=state, explain=True, **given)
             state = out.state
         caplog.clear()
-        with caplog.at_level(logging.WARNING, "phalanx"):
-            merged = tmp_path / f"{own}.safetensors"
-            phalanx.aggregate_files(paths[1:], spec, f=1, reference=paths[0], out=merged)
-        bits = [out.value.tobytes(), *(leaf.tobytes() for leaf in load_file(merged).values())]
+        bits, merged = [out.value.tobytes()], tmp_path / f"{own}.safetensors"
+        if "root_data" not in given:  # Checkpoint files come with no model.
+            files = {"reference": paths[0], "base": paths[0] if given else None, "out": merged}
+            with caplog.at_level(logging.WARNING, "phalanx"):
+                phalanx.aggregate_files(paths[1:], spec, f=1, **files)
+            bits += [leaf.tobytes() for leaf in load_file(merged).values()]
         found.append((bits, out.influence, "cannot stream" in caplog.text))
     assert found[0] == found[1]
-    assert found[0][2] == (name in ("centered_clipping", "foolsgold", "fldetector", "hadamard"))
+    assert found[0][2] == (name in WHOLE_ROWS)
 
 
 @pytest.mark.parametrize("name", names("attacks"))
 def test_a_copy_of_an_attack_gives_the_same_run(name, copied):
-    x = np.random.default_rng(0).normal(size=(90, 6))
-    setting = {"data": (x, x[:, :3].argmax(1)), "model": "linear", "rule": "multi_krum"}
+    setting = {"data": images(90), "model": convolutional, "rule": "multi_krum"}
     setting |= {"clients": 9, "byzantine": 2, "rounds": 3}
-    first, second = (phalanx.run(**setting, attack=own) for own in (name, copied(name)))
+    first, second = (phalanx.run(**setting, attack=light(own)) for own in (name, copied(name)))
     assert repr(first.history) == repr(second.history).replace("copy_", "")
 
 
@@ -106,17 +111,20 @@ def test_no_code_asks_for_a_components_name_or_class():
                 assert not words & known, (path, node.lineno)
 
 
-@pytest.mark.parametrize("name", sorted(set(names("rules")) - {"fltrust", "monna"}))
+@pytest.mark.parametrize(
+    "name", [name for name in names("rules") if not phalanx.chain(name)._needs.keys() - {"layers"}]
+)
 def test_every_rule_can_be_called_from_another(name):
     class Twice(Rule):
         def reduce(self, stack, f):
             return 2 * METHODS[name]().reduce(stack, f)
 
-    quiet = {"flame": {"noise": 0.0}}.get(name, {})
+    quiet = {"noise": 0.0} if name in ("flame", "weak_dp") else {}
     expected = aggregate(X, METHODS[name](**quiet), f=2).value
-    if name not in ("signguard", "flame"):  # They draw at random.
+    draws = name in ("signguard", "sequential_clipping", "rflbat")
+    if not draws and not quiet:
         np.testing.assert_array_equal(aggregate(X, Twice(), f=2).value, 2 * expected)
-    if name != "signguard":
+    if not draws:
         np.testing.assert_allclose(METHODS[name](**quiet).reduce(Stack(X), 2), expected)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
+from supplies import light, supplies
 from torch.overrides import TorchFunctionMode
 
 import phalanx
@@ -21,8 +22,8 @@ from phalanx._core import arrays
 from phalanx._learning import residence
 
 FOUND = phalanx.components()
-RULES = [e["name"] for e in FOUND["rules"]] + [f"{e['name']}+median" for e in FOUND["stages"]]
-ATTACKS = [entry["name"] for entry in FOUND["attacks"]] + ["fang_krum(partial)", "alie(search)"]
+RULES = [light(e["name"]) for e in FOUND["rules"]] + [f"{e['name']}+median" for e in FOUND["stages"]]
+ATTACKS = [light(entry["name"]) for entry in FOUND["attacks"]] + ["fang_krum(partial)", "alie(search)"]
 
 
 def test_the_kernels_agree_with_their_oracles_in_the_interpreter():
@@ -100,7 +101,7 @@ def narrow(monkeypatch):
 def test_rules_work_without_float64(request, rule):
     x = torch.tensor(np.random.default_rng(0).normal(1, 1, size=(15, 3000))).float()
     x[2], x[5] = np.nan, 3e15
-    options = {"f": 3, "reference": x[0], "explain": True}
+    options = {"f": 3, "reference": x[0], "explain": True, **supplies(rule, 3000)}
     expected = phalanx.aggregate(x, rule, **options)
     request.getfixturevalue("narrow")
     found = phalanx.aggregate(x, rule, **options)
