@@ -14,6 +14,7 @@ PARTS = {
     "rules": "rules:main",
     "rounds": "rounds:main",
     "study": "releases:study",
+    "backdoors": "backdoors:main",
     "stats": "columns:main",
     "growth": "scale:growth",
     "state_dicts": "scale:state_dicts",
