@@ -1,5 +1,6 @@
 """What every registered rule and stage must do. A new one is covered by existing."""
 
+import contextlib
 import multiprocessing
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from supplies import light, supplies
 
 import phalanx
 from phalanx import PhalanxError, aggregate
+from phalanx._learning.threads import single_threaded_libraries
 
 FOUND = phalanx.components()
 SPECS = [light(entry["name"]) for entry in FOUND["rules"]]
@@ -138,7 +140,7 @@ def test_memory_grows_no_faster_than_d(spec, monkeypatch):
 
     def peak(d):
         x = np.random.default_rng(4).standard_normal((N, d), np.float32)
-        play(x[:, :99], spec)
+        play(x, spec)  # Or compiling would count.
         tracemalloc.start()
         try:
             play(x, spec)
@@ -152,14 +154,19 @@ def test_memory_grows_no_faster_than_d(spec, monkeypatch):
 WIDE = np.random.default_rng(5).standard_normal((N, 70_000), np.float32)
 
 
-def everything():
-    return [play(WIDE, light(entry["name"])).value.tobytes() for entry in FOUND["rules"]]
+def everything(with_model):
+    specs = [light(entry["name"]) for entry in FOUND["rules"]]
+    chosen = [spec for spec in specs if bool(supplies(spec, 4)) == with_model]
+    return [play(WIDE, spec).value.tobytes() for spec in chosen]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_threads_and_forks():
-    expected = everything()
-    with ThreadPoolExecutor(4) as pool:
-        assert all(result == expected for result in pool.map(lambda _: everything(), range(4)))
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(everything).get(120) == expected
+@pytest.mark.parametrize("with_model", [False, True])
+def test_threads_and_forks(with_model):
+    # A torch module cannot even be built in a forked child unless torch has one thread.
+    with single_threaded_libraries() if with_model else contextlib.nullcontext():
+        expected = everything(with_model)
+        with ThreadPoolExecutor(4) as pool:
+            assert all(result == expected for result in pool.map(everything, [with_model] * 4))
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            assert pool.apply_async(everything, [with_model]).get(120) == expected
