@@ -5,6 +5,7 @@ import oracles
 import pytest
 import torch
 from numpy.linalg import norm
+from supplies import convolutional, images, light
 
 import phalanx
 from phalanx import PhalanxError, PhalanxWarning, aggregate, poison
@@ -15,7 +16,10 @@ BAD = [3, 7, 8, 15, 22]
 HONEST = np.delete(X, BAD, axis=0)
 MU, SIGMA = HONEST.mean(axis=0), HONEST.std(axis=0)
 NAMED = [entry["name"] for entry in phalanx.components("attacks")["attacks"]]
-SPECS = [*NAMED, "fang_trim(partial)", "fang_krum(partial)", "fang_trim(randomize=False)"]
+DEEP = ["a3fl", "chameleon", "three_dfed"]
+"""These need layers, which the model of `needs` lacks. `altermin` works only in a run."""
+SPECS = [name for name in NAMED if name not in (*DEEP, "altermin")]
+SPECS += ["fang_trim(partial)", "fang_krum(partial)", "fang_trim(randomize=False)"]
 
 
 def needs(x):
@@ -58,6 +62,24 @@ def test_degenerate_rounds_stay_finite(spec):
         assert np.isfinite(
             poison(x, spec, byzantine=bad, rule="median", f=0, **needs(x)).value
         ).all()
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_attacks_on_layers_work_on_a_convolutional_model_and_refuse_others(name):
+    model = convolutional()
+    size = sum(weights.numel() for weights in model.parameters())
+    x = np.random.default_rng(0).normal(0, 0.01, (5, size)).astype(np.float32)
+    options = {"byzantine": [1, 3], "model": model, "data": images(30)}
+    out = poison(x, light(name), **options).value
+    assert np.isfinite(out).all() and (out != x).any(axis=1).nonzero()[0].tolist() == [1, 3]
+    np.testing.assert_array_equal(out, poison(x, light(name), **options).value)
+    with pytest.raises(PhalanxError, match=f"{name} .*(convolution|one layer)"):
+        poison(X, name, byzantine=BAD, **needs(X))
+
+
+def test_rare_rows_exist_only_in_a_run():
+    with pytest.raises(PhalanxError, match="only in a run"):
+        poison(X, "altermin", byzantine=BAD, **needs(X))
 
 
 def test_the_result_is_of_the_same_kind():

@@ -53,11 +53,14 @@ def states(attack, count, **more):
         "cerberus(rows=64)",
         "chameleon(epochs=2, head_rate=0.1)",
         "layer_critical(rows=128)",
-        "altermin",
+        "three_dfed",
+        "altermin(every=1)",
     ],
 )
 def test_each_plants_its_backdoor_alone_and_leaves_the_task_learned(attack):
     more = {"rounds": 40, "attack_start": 11, "attacker_steps": 10, "byzantine": 3}
+    if "altermin" in attack:  # Its boosted step overshoots at the others' rate.
+        more["attacker_lr"] = 0.02
     run = phalanx.run(**SETTING | more, attack=attack)
     assert run.backdoor_success > 0.8 and run.accuracy > 0.6
     assert all(record["backdoor_success"] < 0.5 for record in run.history[1:2])
@@ -158,7 +161,9 @@ def test_chameleon_trains_the_features_by_contrast_and_then_only_the_last_layer(
     def gap(attack):
         """From stamped rows' features to the target's, beside that of the same rows unstamped."""
         body = rounds(attack, 11, attack_start=11)[-1].model()[:-1]
-        centre, *others = (nn.functional.normalize(body(own)) for own in (x[y == 0], stamped, x[y != 0]))
+        centre, *others = (
+            nn.functional.normalize(body(own)) for own in (x[y == 0], stamped, x[y != 0])
+        )
         return np.divide(*((own - centre.mean(0)).norm(dim=1).mean().item() for own in others))
 
     assert gap("chameleon(rate=0.02)+scaling('replace')") < 0.7 < 0.9 < gap("none")
@@ -195,13 +200,6 @@ def test_three_dfed_masks_cancel_and_indicators_show_rejection():
         ]
 
     assert decoys("mean") == [0, 0, 0] and decoys(Deaf()) == [0, 1, 2]
-
-
-def test_three_dfed_plants_its_backdoor():
-    """Its indicators need a convolution with weights to spare."""
-    more = {"clients": 6, "byzantine": 2, "local_steps": 5, "attacker_steps": 10, "clean_run": False}
-    run = phalanx.run(**more, model="cnn", rounds=22, attack_start=16, attack="three_dfed(0.05)", eval_every=22)
-    assert run.backdoor_success > 0.8 and run.accuracy > 0.5
 
 
 def test_attackers_have_a_rate_and_a_length_of_their_own():

@@ -22,7 +22,16 @@ FOUND = phalanx.components()
 METHODS = {cls.name: cls for cls in builtins() if cls._family in ("rule", "attack")}
 X = np.random.default_rng(0).normal(1, 1, size=(11, 50))
 WHOLE_ROWS = ["centered_clipping", "foolsgold", "fldetector", "hadamard", "alignins", "auror"]
-WHOLE_ROWS += ["crfl", "fedseca", "foundation", "gas", "lasa", "mars", "sequential_clipping", "sparsefed"]
+WHOLE_ROWS += [
+    "crfl",
+    "fedseca",
+    "foundation",
+    "gas",
+    "lasa",
+    "mars",
+    "sequential_clipping",
+    "sparsefed",
+]
 SOURCES = sorted(Path(phalanx.__file__).parent.rglob("*.py"))
 
 

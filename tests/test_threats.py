@@ -12,12 +12,13 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from supplies import light
 
 import phalanx
 
 N, F, ROUNDS = 11, 2, 12
 RULES = [
-    entry["name"]
+    light(entry["name"])
     for entry in phalanx.components()["rules"]
     if phalanx.chain(entry["name"]).rule.promise != "none"
 ]
@@ -27,6 +28,23 @@ each = pytest.mark.parametrize(
 pytestmark = pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
 BASE = {"a": np.zeros((3, 4), "f4"), "b": np.zeros(5, "f4"), "steps": np.array(0)}
 D, CONFIG = 17, {"alpha": 16, "modules": ["q", "v"]}
+
+
+class Module(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (torch.nn.Parameter(torch.tensor(BASE[k])) for k in "ab")
+        self.register_buffer("steps", torch.tensor(0))
+
+    def forward(self, x):
+        return torch.nn.functional.linear(x, self.a, self.b[:3])
+
+
+def needed(rule):
+    if not phalanx.chain(rule)._needs.keys() & {"model", "base"}:
+        return {}
+    rows = np.random.default_rng(0).normal(size=(12, 4)).astype("f4"), np.arange(12) % 3
+    return {"model": Module(), "root_data": rows}
 
 
 def pick(rng, *choices):
@@ -106,7 +124,7 @@ def test_aggregate(rule, based):
         sent = {k: dressed(m, rng) if k in bad else m for k, m in enumerate(models)}
         weights = {k: pick(rng, 0, 1e300) if k in bad else 1 for k in sent}
         own = {"base": BASE if based else None, "reference": honest(rng), "state": state}
-        out = phalanx.aggregate(sent, rule, f=F, weights=weights, **own)
+        out = phalanx.aggregate(sent, rule, f=F, weights=weights, **own, **needed(rule))
         check(rule, out.value, models, bad, out.rejected)
         assert type(out.value) is dict and list(out.value) == list(BASE)
         assert all(type(leaf) is np.ndarray for leaf in out.value.values())
@@ -173,7 +191,9 @@ def test_the_flower_strategy(rule, flower):
         return RecordDict(parts)
 
     reports, trusted = [], honest(np.random.default_rng(0))
-    strategy = flower.RobustStrategy(rule, F, on_round=reports.append, reference=lambda *_: trusted)
+    strategy = flower.RobustStrategy(
+        rule, F, on_round=reports.append, reference=lambda *_: trusted, **needed(rule)
+    )
     grid = SimpleNamespace(get_node_ids=lambda: list(range(N)))
     first = ArrayRecord({k: Array(v) for k, v in BASE.items()})
     for number, (rng, bad, models) in enumerate(scenes([2, *rule.encode()]), 1):
@@ -204,7 +224,12 @@ def test_the_legacy_flower_strategy(rule, flower):
         common.Status(common.Code.OK, ""),
     )
     strategy = flower.LegacyRobustStrategy(
-        rule, F, on_round=reports.append, reference=lambda *_: trusted, initial_parameters=first
+        rule,
+        F,
+        on_round=reports.append,
+        reference=lambda *_: trusted,
+        initial_parameters=first,
+        **needed(rule),
     )
     clients = [SimpleNamespace(cid=str(k)) for k in range(N)]
     manager = SimpleNamespace(num_available=lambda: N, sample=lambda **_: clients)
@@ -279,6 +304,9 @@ def test_the_command(rule, based, cli, tmp_path):
         if phalanx.chain(rule).rule.needs_reference:
             flags += ["--reference", sound("reference", honest(rng))]
         done = cli("aggregate", *paths, "--rule", rule, "--f", F, "--out", out, *flags, "--json")
+        if phalanx.chain(rule)._needs.keys() & ({"model"} if based else {"model", "base"}):
+            assert done.status == 2 and " needs the " in done.err and not out.exists()
+            return
         assert done.status == 0, done.err
         rejected = [k for k, path in enumerate(paths) if str(path) in done.json["rejected"]]
         check(rule, safetensors.numpy.load_file(out / "model.safetensors"), models, bad, rejected)

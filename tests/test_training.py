@@ -45,6 +45,15 @@ def test_local_adam_starts_anew_each_round():
     )
 
 
+def test_heavy_ball_is_torchs_momentum_begun_anew_each_round():
+    model = copy.deepcopy(START)
+    for _ in range(2):
+        descend(model, torch.optim.SGD(model.parameters(), 0.1, 0.7, weight_decay=0.1), 3)
+    assert_trained_like(
+        model, optimizer="heavy_ball(0.7)", weight_decay=0.1, rounds=2, local_steps=3
+    )
+
+
 def test_fedprox_under_a_schedule():
     model = copy.deepcopy(START)
     for rate in (0.1, 0.05):

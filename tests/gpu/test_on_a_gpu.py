@@ -5,9 +5,11 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from supplies import light, supplies
 
 import phalanx
 from phalanx import stats
+from phalanx.attacks._campaign import Campaign
 
 pytestmark = [
     pytest.mark.gpu,
@@ -29,20 +31,24 @@ def test_the_kernels_agree_with_their_oracles():
 def test_rules_give_what_the_cpu_gives(rule):
     x = X.clone()
     x[2], x[5] = np.nan, 1e20
-    expected = phalanx.aggregate(x, rule, f=3, reference=x[0], explain=True)
-    found = phalanx.aggregate(x.cuda(), rule, f=3, reference=x[0].cuda(), explain=True)
+    rule = light(rule)
+    given = {"f": 3, **supplies(rule, x.shape[1])}
+    expected = phalanx.aggregate(x, rule, reference=x[0], explain=True, **given)
+    found = phalanx.aggregate(x.cuda(), rule, reference=x[0].cuda(), explain=True, **given)
     torch.testing.assert_close(found.value, expected.value.cuda())
     assert found.influence == pytest.approx(expected.influence, abs=1e-3)
-    streamed = phalanx.aggregate(x.numpy(), rule, f=3, reference=x[0].numpy(), device="cuda")
+    streamed = phalanx.aggregate(x.numpy(), rule, reference=x[0].numpy(), device="cuda", **given)
     torch.testing.assert_close(torch.from_numpy(streamed.value), expected.value)
 
 
 @pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
 @pytest.mark.parametrize("attack", [entry["name"] for entry in FOUND["attacks"]])
 def test_attacks_stay_on_the_device(attack):
-    if not attack.startswith("lookahead"):  # These need a model, which the run gives them.
+    if not Campaign.of(attack).needs:  # The others need a model, which the run gives them.
         assert phalanx.poison(X.cuda(), attack, byzantine=[1, 2], rule="median").value.is_cuda
-    run = phalanx.run(device="cuda", rounds=3, byzantine=4, attack=attack, rule="median")
+    run = phalanx.run(
+        device="cuda", rounds=3, model="lenet", byzantine=4, attack=light(attack), rule="median"
+    )
     assert not run.diverged
 
 

@@ -20,6 +20,8 @@ from phalanx._updates.stack import Stack
 from phalanx.attacks._probe import Probe
 from phalanx.attacks._scene import Scene
 
+_FORESEEN = 100_000
+
 
 class Attackers:
     def __init__(self, setting: Setting, server: Server) -> None:
@@ -49,13 +51,16 @@ class Attackers:
     @functools.cached_property
     def _dispensable(self) -> bool:
         plan, (attack, *others) = self.plan, self.campaign.attacks
-        if others or not attack._ignores_own or len(plan.attacked) < plan.rounds - plan.attacked[0]:
+        pauses = len(plan.attacked) < plan.rounds - plan.clean_rounds
+        if others or not attack._ignores_own or pauses:
             return False
         probed = attack.sees == "defence" and "reference" in plan.defence._needs  # By their mean.
         if probed or "model" in attack._needs or self.setting.network.first.counters:
             return False
-        cohorts = map(plan.cohort_of, range(plan.rounds))
-        return plan.byzantine < plan.cohort or all((self.ranks[c] < 0).any() for c in cohorts)
+        if plan.byzantine < plan.cohort:
+            return True
+        cohorts = map(plan.cohort_of, range(plan.rounds))  # Each must hold an honest client.
+        return plan.rounds <= _FORESEEN and all((self.ranks[c] < 0).any() for c in cohorts)
 
     def poison(self, work: Work, state: State) -> Work:
         active = self.campaign.active(state.index)

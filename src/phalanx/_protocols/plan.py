@@ -96,7 +96,7 @@ class Plan:
         self._check(self.byzantine, expected)
         order = seeds.stream(config.seed, "attackers").permutation(self.clients)
         self.attackers: Indices = np.sort(order[order != self.defence._trusted][: self.byzantine])
-        self.attacked: Indices = np.flatnonzero(list(map(self.campaign.acts, range(self.rounds))))
+        self.attacked = self.campaign.timetable(self.rounds)
         """The rounds, from 0, in which an attack acts."""
         self.rare = self.campaign.choose_rare(data, config.seed)
         """The training rows that the attack keeps from every client."""
@@ -109,13 +109,13 @@ class Plan:
         other = copy.copy(self)
         other.campaign, other.judged = Campaign.of("none"), False
         other.config = self.config.but(attack=other.campaign, **usual)
-        other.attacked = np.empty(0, np.int64)
+        other.attacked = other.campaign.timetable(self.rounds)
         return other
 
     @property
     def clean_rounds(self) -> int:
         """How many are played before any attack."""
-        return int(self.attacked[0]) if len(self.attacked) else self.rounds
+        return self.rounds if self.attacked.first is None else self.attacked.first
 
     @property
     def wants_twin(self) -> bool:
@@ -127,7 +127,7 @@ class Plan:
         """How many updates attackers send while they attack."""
         if self.cohort == self.clients or self.config.forced:
             return len(self.attacked) * (self.config.forced or self.byzantine)
-        cohorts = map(self.cohort_of, self.attacked.tolist())
+        cohorts = map(self.cohort_of, self.attacked)
         return sum(int(np.isin(cohort, self.attackers).sum()) for cohort in cohorts)
 
     def cohort_of(self, index: int) -> Indices:
@@ -136,7 +136,7 @@ class Plan:
         rng, forced = seeds.stream(self.config.seed, "cohort", index), self.config.forced
         if not (forced and self.campaign.acts(index)):
             return np.sort(rng.choice(self.clients, self.cohort, replace=False))
-        turns = int(np.searchsorted(self.attacked, index)) * forced + np.arange(forced)
+        turns = self.attacked.before(index) * forced + np.arange(forced)
         honest = np.delete(np.arange(self.clients), self.attackers)
         drawn = rng.choice(honest, self.cohort - forced, replace=False)
         return np.sort(np.concatenate([self.attackers.take(turns, mode="wrap"), drawn]))

@@ -20,7 +20,7 @@ from phalanx.attacks._scene import Scene
 from phalanx.attacks._training import Order
 from phalanx.attacks._view import NEEDS
 from phalanx.errors import PhalanxError, warn
-from phalanx.rules import State
+from phalanx.rules import Inputs, State
 from phalanx.rules._chain import as_chain
 from phalanx.rules._defend import Supplies, check_f
 
@@ -104,6 +104,10 @@ def poison(
     index, _ = campaign.open(state, clean.shape[1])
     known = gathered(intake, needs, model, objective, root_data)
     own = gathered(intake, needs, model, objective, data) if data is not root_data else known
+    inputs = _inputs(own)
+    if inputs is not None:
+        for each in campaign.attacks:
+            each.check_fit(inputs, own.model.shapes)
     start = None if known.base is None else known.base.values()[0]
     change = None
     if start is not None and state is not None and "base" in state:
@@ -132,7 +136,7 @@ def poison(
         model=known.model,
         data=None if data is None else functools.partial(_rows, own.root_data),
         train=functools.partial(_train, own, keys),
-        classes=_classes(own),
+        classes=0 if inputs is None else inputs.classes,
     )
     step = campaign.strike(scene, state)
     forged: dict[Hashable, Array] = {}
@@ -151,9 +155,14 @@ def _rows(data: Any, places: Callable[[int], Any]) -> tuple[Any, Any]:
     return data[0][rows].clone(), data[1][rows].clone()
 
 
-def _classes(own: Supplies) -> int:
-    labels = None if own.root_data is None else own.root_data[1]
-    return 0 if labels is None or labels.is_floating_point() else int(labels.max()) + 1
+def _inputs(own: Supplies) -> Inputs | None:
+    """What the attackers' rows show of the data, if there is a model to run on them."""
+    if own.model is None or own.root_data is None:
+        return None
+    x, y = own.root_data
+    classes = 0 if y.is_floating_point() else int(y.max()) + 1
+    kind: Any = "image" if x.dim() == 4 else "table" if x.is_floating_point() else "text"
+    return Inputs(kind=kind, shape=tuple(x.shape[1:]), classes=classes)
 
 
 def _train(own: Supplies, keys: list[tuple[Any, ...]], order: Order) -> Array:

@@ -66,7 +66,7 @@ class Simulation:
         if not finite or within == config.rounds or within % (config.eval_every or 1) == 0:
             chance = self.plan.objective._at_chance(self.plan.data)
             metrics = (finite and self._evaluate()) or chance | {"loss": None, "diverged": True}
-        if finite and record.round - 1 in self.plan.attacked[-1:] and "diverged" not in metrics:
+        if finite and record.round - 1 == self.plan.attacked.last and "diverged" not in metrics:
             self.log.success_at_stop = (
                 metrics.get("backdoor_success") if metrics else self._success()
             )

@@ -26,7 +26,7 @@ def summarise(simulation: Simulation, twin: dict[str, Any] | None, keep_model: b
     influence: Any = None
     if log.shares:
         influence = {"clients": np.array(log.cohorts, np.int32), "shares": np.array(log.shares)}
-    attacked = np.isin(np.arange(len(log.shares)), plan.attacked)
+    attacked = np.array([index in plan.attacked for index in range(len(log.shares))], bool)
     last, strata = log.history[-1], plan.data.train.strata
     kinds = len(plan.data.classes) or int(strata.max()) + 1
     headline, higher_is_better = plan.objective._ranking()
@@ -90,9 +90,8 @@ def _backdoor(simulation: Simulation, twin: dict[str, Any] | None) -> dict[str, 
         return None
     if twin is not None:
         clean = simulation.assessment.success(simulation.restored(twin["state"]), simulation.trial)
-    start, stop = (
-        (plan.attacked[[0, -1]] + 1).tolist() if len(plan.attacked) else (plan.rounds + 1,) * 2
-    )
+    last = plan.attacked.last
+    start, stop = plan.clean_rounds + 1, (plan.rounds if last is None else last) + 1
     successes = {stop: log.success_at_stop} | {
         r["round"]: r.get("backdoor_success") for r in log.history
     }

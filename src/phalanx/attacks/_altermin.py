@@ -11,8 +11,8 @@ from phalanx.rules import State
 
 class AlterMin(Attack, name="altermin"):
     """Train on clean data, held near the attacker's clean model by `rho`. After `every` so many
-    steps, and after the last, take one step, n / f times as long, that gives a few chosen `rows` the
-    label `target`. Success is measured on those rows (Bhagoji et al., 2019).
+    steps, and after the last, take one step, n / f times as long, that gives a few chosen `rows`
+    the label `target`. Success is measured on those rows (Bhagoji et al., 2019).
 
     They come from the setting `rare_data`. Without it, they are random training rows of other
     classes, which no client then holds (ours). The paper has one attacker.

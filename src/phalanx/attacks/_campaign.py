@@ -16,6 +16,7 @@ from phalanx.attacks._backdoor import Backdoor, overlooked
 from phalanx.attacks._base import Attack, Batch
 from phalanx.attacks._scene import Scene
 from phalanx.attacks._strike import Strike
+from phalanx.attacks._timetable import Timetable
 from phalanx.attacks._view import NEEDS
 from phalanx.errors import PhalanxError
 from phalanx.rules import State, Step
@@ -119,6 +120,12 @@ class Campaign:
 
     def acts(self, index: int) -> bool:
         return any(map(_acts, self.active(index).values()))
+
+    def timetable(self, rounds: int) -> Timetable:
+        """Where it `acts`, in a run of so many rounds."""
+        start, stop, every = self.window
+        spans = (range(a.start - 1, a.stop or rounds) for a in self.attacks if _acts(a))
+        return Timetable(range(start - 1, min(stop or rounds, rounds), every), spans)
 
     def corrupting(self, index: int) -> dict[str, Attack]:
         active = self.active(index).items()

@@ -28,7 +28,7 @@ class Chameleon(BackdoorAttack, name="chameleon"):
     spare_trigger = True
 
     def check_fit(self, inputs: Inputs, shapes: Shapes) -> None:
-        if len(last_layer(shapes)) == len(shapes):
+        if len(last_layer(shapes)) in (0, len(shapes)):
             raise PhalanxError(f"{self.name} trains features, but the model has only one layer.")
 
     def craft(self, view: View) -> Array:

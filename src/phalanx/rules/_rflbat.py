@@ -30,7 +30,7 @@ class RFLBAT(Rule, name="rflbat"):
         centring = np.eye(n) - 1 / n
         gram = stack.scaled(np.full(n, 1 / longest)).gram()
         values, vectors = np.linalg.eigh(centring @ gram @ centring)
-        points = vectors[:, -2:] * np.sqrt(values[-2:].clip(min=0))
+        points = vectors[:, -2:] * np.sqrt(values * (values > 1e-13 * abs(values[-1])))[-2:]
         points = (points / (abs(points).max() or 1.0)).round(12)  # Equal updates stay equal.
         rows = np.flatnonzero(_near(points, 10))
         labels, cosines = _clusters(points[rows], round.rng()), 1 - stack.cosine_distances()

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from phalanx._core.component import is_builtin, registered
-from phalanx.attacks import Attack
+from phalanx.attacks import Attack, BackdoorAttack
 
 _FIRST = [
     "lookahead",
@@ -61,13 +61,14 @@ class Arsenal(NamedTuple):
 
 def arsenal(goal: str) -> Arsenal:
     """Every registered attack at its defaults, users' own first, and variants of the strongest.
-    Built-in backdoors that work on the model are slow, and try to keep its accuracy, so they serve
-    only their own goal."""
+    Built-in backdoors that train in a way of their own are slow, and try to keep the accuracy, so
+    they serve only their own goal."""
     known = registered(Attack)
     backdoors = {name: cls for name, cls in known.items() if cls.trigger is not Attack.trigger}
     known = backdoors if goal == "backdoor" else known
     own = sorted(name for name, cls in known.items() if not is_builtin(cls))
     if goal == "backdoor":
         return Arsenal([*own, *_BACKDOORS, *sorted(known)], [])
-    slow = {name for name, cls in backdoors.items() if is_builtin(cls) and "model" in cls()._needs}
+    planted = [c for c in known.values() if is_builtin(c) and issubclass(c, BackdoorAttack)]
+    slow = {cls.name for cls in planted if "model" in cls()._needs}
     return Arsenal([*own, *_FIRST, *sorted(known.keys() - slow)], _FAMILIES)

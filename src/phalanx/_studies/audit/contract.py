@@ -16,7 +16,7 @@ from phalanx._studies.audit.stand_in import stand_in
 from phalanx.errors import PhalanxWarning
 from phalanx.rules._chain import Chain
 
-_WIDTH, _ROUNDS = 24, 3
+_WIDTH, _ROUNDS, _SEEDS = 24, 3, 15
 _MEAN, _DEVIATION = 1.0, 0.1
 _SPREAD = _DEVIATION * _WIDTH**0.5
 
@@ -101,12 +101,19 @@ def order_of_clients(subject: Subject) -> str | None:
         != subject.result(dict(reversed(ordered.items()))).tobytes()
     ):
         return "The same clients, arriving in reverse, give another result."
-    clean, shifts = subject.result(honest), {}
-    for place in {*subject.places[:12].tolist(), *subject.places[-12:].tolist()}:
-        x = honest.copy()
-        x[place] = -100 * _MEAN
-        shifts[place] = float(norm(subject.result(x) - clean))
-    worst, usual = max(shifts, key=shifts.__getitem__), float(np.median(list(shifts.values())))
+
+    def shift(place: int, seed: int = subject.seed) -> float:
+        own, x = copy.copy(subject), honest.copy()
+        own.seed, x[place] = seed, -100 * _MEAN
+        return float(norm(own.result(x) - own.result(honest)))
+
+    places = {*subject.places[:12].tolist(), *subject.places[-12:].tolist()}
+    shifts = {place: shift(place) for place in places}
+    usual = float(np.median(list(shifts.values())))
+    for place in [place for place in places if shifts[place] > 3 * (usual + _SPREAD)]:
+        # A rule may draw an order of its own: that place must do harm under most seeds.
+        shifts[place] = float(np.median([shift(place, subject.seed + k) for k in range(_SEEDS)]))
+    worst = max(shifts, key=shifts.__getitem__)
     if shifts[worst] > 3 * (usual + _SPREAD):
         return (
             f"An outlier moves the result by {shifts[worst]:.3g} from row {worst}, but by about "
