@@ -8,7 +8,7 @@ import phalanx
 
 _LIGHT = {
     "deepsight": "inputs=8",
-    "indicator": "rows=8, epochs=2",
+    "indicator": "rows=10, epochs=2",
     "gas": "groups=5",
     "crfl": "copies=3, radius=20",
     "a3fl": "passes=2, rows=16",

@@ -79,6 +79,7 @@ def test_two_processes_share_the_work(tmp_path):
 )
 def test_a_run_resumes_from_its_checkpoint_to_the_same_bits(tmp_path, monkeypatch, extra):
     setting, step, steps = QUICK | {"rounds": 8, "byzantine": 1} | extra, Simulation.step, []
+    setting["clean_run"] = False  # Its steps would be counted too.
 
     def interrupted(self):
         steps.append(self.state.index)

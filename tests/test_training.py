@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from supplies import light
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector as vector
@@ -130,10 +131,12 @@ def test_continual_metrics():
 @pytest.mark.parametrize("method", ["finetune", "ewc", "lwf", "replay", "cfed(server=True)"])
 def test_every_attack_and_defence_works_with_every_method(method):
     found = phalanx.components()
-    rules = [e["name"] for e in found["rules"]] + [f"{e['name']}+median" for e in found["stages"]]
-    attacks = [entry["name"] for entry in found["attacks"]]
+    rules = [light(e["name"]) for e in found["rules"]]
+    rules += [f"{e['name']}+median" for e in found["stages"]]
+    for_images = ("a3fl", "blended", "cerberus", "iba", "three_dfed")
+    attacks = [light(e["name"]) for e in found["attacks"] if e["name"] not in for_images]
     grid = [{"rule": rules, "attack": "sign_flip"}, {"rule": "median", "attack": attacks}]
-    setting = WHOLE | {"clients": 7, "byzantine": 1, "rounds": 2, "root_size": 2}
+    setting = WHOLE | {"clients": 7, "byzantine": 1, "rounds": 2, "root_size": 3}
     result = phalanx.compare(**setting, tasks=TASKS, continual=method, grid=grid)
     assert not result.failed and len(result.runs) == len(rules) + len(attacks) - 1
     assert all(np.shape(run.continual["matrix"]) == (2, 2) for run in result.runs)

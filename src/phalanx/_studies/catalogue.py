@@ -38,7 +38,7 @@ def components(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
     parameters with their defaults, and what it requires, promises or sees.
 
     >>> components("rules")["rules"][0]["name"]
-    'bulyan'
+    'aksel'
     """
     chosen = [name for name in KINDS if kind is None or name.startswith(kind.lower())]
     if not chosen:

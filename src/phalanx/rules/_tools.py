@@ -20,7 +20,7 @@ def dropped(stack: Stack, weights: ArrayLike) -> dict[str, Any]:
 def z_scores(values: Floats) -> Floats:
     """How many deviations each value lies from the median; 0 where they differ only by rounding.
 
-    >>> z_scores(np.array([1.0, 3.0])).tolist()
+    >>> z_scores(np.array([1.0, 3.0])).round(9).tolist()
     [1.0, 1.0]
     """
     scaled = values / (abs(values).max() or 1.0)
