@@ -24,6 +24,10 @@ class Partition(Component):
     shares_rows: ClassVar[bool] = False
     """Whether every client holds all the rows, so that there may be more clients than rows."""
     _family = "partition"
+    _names_clients: ClassVar[bool] = False
+    """Whether the data itself says who the clients are."""
+    _by_user: ClassVar[bool] = False
+    """Whether all rows of one user go to one client."""
 
     def split(self, labels: Indices, clients: int, rng: Rng) -> Sequence[ArrayLike]:
         """Each client's positions in `labels`, which run from 0 without gaps. A numeric target
@@ -119,6 +123,21 @@ class Quantity(Partition, name="quantity"):
         return _topped_up(owners, clients, _LEAST, rng)
 
 
+class Similarity(Partition, name="similarity"):
+    """Deal a share `gamma` of the rows evenly. Sort the rest by label, and give each client one run
+    of them (Karimireddy et al., 2020). gamma = 1 is IID."""
+
+    gamma: float = Field(default=0.1, ge=0, le=1)
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        even, rest = np.split(rng.permutation(len(labels)), [round(self.gamma * len(labels))])
+        runs = np.array_split(rest[np.argsort(labels[rest], kind="stable")], clients)
+        # The longer runs go with the shorter hands, so that no client is left without rows.
+        hands = zip(np.array_split(even, clients), reversed(runs), strict=True)
+        parts = list(map(np.concatenate, hands))
+        return [parts[k] for k in rng.permutation(clients)]
+
+
 class Full(Partition, name="full"):
     """Every client holds the whole training set."""
 
@@ -135,6 +154,8 @@ class Natural(Partition, name="natural"):
     clients than users, whole users are dealt out at random."""
 
     column: str | int | None = None
+    _names_clients = True
+    _by_user = True
 
     def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
         users = int(labels.max()) + 1
@@ -169,6 +190,7 @@ class Listed(Partition):
     held out leaves its client, and no other takes its number."""
 
     parts: Any
+    _names_clients = True
 
     @property
     def _lists(self) -> Any:
