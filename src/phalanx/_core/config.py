@@ -85,6 +85,9 @@ class Config(Schema):
         "COUNT|safe",
     )
     partition: Any = _setting("iid", "How the data is divided among clients.", "SPEC")
+    split_among: Literal["all", "honest"] = _setting(
+        "all", "Who is dealt the data. With honest, each attacker holds all of it.", "all|honest"
+    )
     attack: Any = _setting("none", "What the attackers do.", "SPEC")
     rule: Any = _setting("mean", "The defence, such as nnm+trimmed_mean.", "SPEC")
     rounds: int = _setting(200, "How many rounds to train, for each task.", ge=1)

@@ -10,6 +10,7 @@ from phalanx.errors import PhalanxError
 _MAX_LENGTH = 4096
 _CALL = re.compile(r"\s*([A-Za-z_][\w-]*)\s*(?:\((.*)\))?\s*", re.DOTALL)
 _QUOTED_OR_KEY = re.compile(r"""("[^"]*"|'[^']*')|([A-Za-z_][\w-]*)(?=\s*=)""")
+_QUOTED_OR_CLASS = re.compile(r"""("[^"]*"|'[^']*')|\bclass\b(?!\s*=)""")  # Python reserves it.
 _WORDS = {"true": True, "false": False, "none": None, "nan": float("nan"), "inf": float("inf")}
 
 
@@ -41,14 +42,28 @@ def parse(spec: str) -> tuple[Call, ...]:
         ) from error
 
 
-def _split(spec: str) -> list[str]:
+def values(text: str) -> list[Any]:
+    """What stands between commas: literals, and anything else as text."""
+    if len(text) > _MAX_LENGTH:
+        raise PhalanxError(f"A list may have {_MAX_LENGTH} characters; this one has {len(text)}.")
+
+    def value(part: str) -> Any:
+        try:
+            return _literal(ast.parse(part, mode="eval").body)
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            return part
+
+    return [value(part.strip()) for part in _split(text, ",") if part.strip()]
+
+
+def _split(spec: str, separator: str = "+") -> list[str]:
     parts, depth, quote = [""], 0, ""
     for char in spec:
         if quote:
             quote = "" if char == quote else quote
         elif char in "'\"":
             quote = char
-        elif char == "+" and depth == 0:
+        elif char == separator and depth == 0:
             parts.append("")
             continue
         else:
@@ -62,6 +77,7 @@ def _call(text: str) -> Call:
     if not match:
         raise ValueError(text)
     arguments = _QUOTED_OR_KEY.sub(lambda m: m[1] or normalise(m[2]), match[2] or "")
+    arguments = _QUOTED_OR_CLASS.sub(lambda m: m[1] or "'class'", arguments)
     node = ast.parse(f"f({arguments})", mode="eval").body
     if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Name)):
         raise ValueError(text)

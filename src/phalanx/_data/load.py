@@ -15,7 +15,7 @@ from phalanx._data import labels, readers, targets
 from phalanx._data.dataset import Data, Kind, Split, tenths
 from phalanx._data.partitions import as_partition
 from phalanx._data.raw import Options, Parts, Raw
-from phalanx._data.tasks import task_sources
+from phalanx._data.tasks import class_tasks, task_sources
 from phalanx.errors import PhalanxError, warn
 
 _READING = [
@@ -43,6 +43,7 @@ _ENCODING = [
     "pad",
 ]
 _UNLABELLED = ("surrogate", "rare_data")
+SOURCES = ("data", "test_data", "tasks", "test_tasks", "validation")
 SETTINGS = (*_READING, *_ENCODING)
 """The settings whose whole effect is on the data, but for tasks that are cut by class."""
 
@@ -60,20 +61,34 @@ class Loader:
         self._read: dict[Any, tuple[list[Parts], list[str], str]] = {}
         self._encoded: dict[Any, Data] = {}
 
+    def _parts(self, config: Config, numeric: bool) -> tuple[Any, Any]:
+        column = as_partition(config.partition)._user_column
+        share = bool(_fraction(config))  # It is held out later.
+        read = (name for name in _READING if not (share and name == "validation"))
+        given = dict.fromkeys(_READING) | {name: identity(getattr(config, name)) for name in read}
+        if (key := (column, numeric, *given.values())) not in self._read:
+            self._read[key] = _read(config, column, numeric)
+        return key, self._read[key]
+
+    def validates(self, config: Config, numeric: bool) -> bool:
+        """Whether the files hold a validation set."""
+        return any("validation" in parts for parts in self._parts(config, numeric)[1][0])
+
     def load(self, config: Config, numeric: bool = False) -> Data:
         """`numeric` labels are targets to predict, not classes."""
-        column = as_partition(config.partition)._user_column
-        key = (column, numeric, *(identity(getattr(config, name)) for name in _READING))
-        if key not in self._read:
-            self._read[key] = _read(config, column, numeric)
-        tasks, notes, origin = self._read[key]
+        key, (tasks, notes, origin) = self._parts(config, numeric)
+        key = key, _fraction(config)
         drawn = _fraction(config) or any("test" not in parts for parts in tasks)
         key = (key, drawn and config.seed + 1, *(identity(getattr(config, n)) for n in _ENCODING))
         if key not in self._encoded:
             notes = list(notes)
             tasks = [_split(parts, k, config, notes) for k, parts in enumerate(tasks)]
             self._encoded[key] = replace(_encode(tasks, config, notes, numeric), origin=origin)
-        return self._encoded[key]
+        if (sequencing := class_tasks(config.tasks)) is None:
+            return self._encoded[key]
+        if (own := (key, sequencing, config.seed)) not in self._encoded:
+            self._encoded[own] = sequencing.arranged(self._encoded[key], config.seed)
+        return self._encoded[own]
 
 
 def _fraction(config: Config) -> float | None:

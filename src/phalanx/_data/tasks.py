@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +11,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from phalanx._core import seeds
 from phalanx._core.arrays import Indices
 from phalanx._core.component import Component, resolve
+from phalanx._data.dataset import Data
 from phalanx.errors import PhalanxError
 
 
@@ -20,14 +22,28 @@ class Sequencing(Component):
         """The classes of each task."""
         raise NotImplementedError
 
+    def heads(self, classes: int, seed: int) -> Indices | None:
+        """Each class's task, if the model is told a row's task."""
+        return None
+
+    def arranged(self, data: Data, seed: int) -> Data:
+        """The data with the labels that are learned. If those are new, its rows name their task."""
+        return data
+
 
 class Classes(Sequencing, name="classes"):
     """Cut one data set into tasks of `per_task` classes each, the last of them perhaps short, or
-    of the given `sizes`. `order` is "seeded", "sorted", or a list of class numbers."""
+    of the given `sizes`. `order` is "seeded", "sorted", or a list of class numbers.
+
+    The `scenario` is van de Ven and Tolias's (2019). In "class", the model chooses among all
+    classes. In "task", it is told each row's task, and chooses among that task's classes. In
+    "domain", all tasks share the same outputs: a class's label is its place within its task.
+    """
 
     per_task: PositiveInt = 2
     sizes: tuple[PositiveInt, ...] | None = None
     order: Literal["seeded", "sorted"] | tuple[NonNegativeInt, ...] = "seeded"
+    scenario: Literal["class", "task", "domain"] = "class"
 
     def groups(self, classes: int, seed: int) -> list[Indices]:
         order = np.arange(classes)
@@ -40,7 +56,32 @@ class Classes(Sequencing, name="classes"):
         if self.sizes is not None and sum(self.sizes) != classes:
             raise PhalanxError(f"The sizes add up to {sum(self.sizes)}, not {classes} classes.")
         ends = np.cumsum(self.sizes or [self.per_task] * classes)
-        return np.split(order, ends[ends < classes])
+        groups = np.split(order, ends[ends < classes])
+        sizes = sorted({len(group) for group in groups})
+        if self.scenario != "class" and (len(sizes) > 1 or sizes == [1]):
+            raise PhalanxError(
+                f"The scenario {self.scenario!r} needs tasks of one size, of two classes or more, "
+                f"but {classes} classes are cut into {[len(group) for group in groups]}."
+            )
+        return groups
+
+    def heads(self, classes: int, seed: int) -> Indices | None:
+        if self.scenario != "task":
+            return None
+        return np.argsort(np.concatenate(groups := self.groups(classes, seed))) // len(groups[0])
+
+    def arranged(self, data: Data, seed: int) -> Data:
+        if self.scenario != "domain" or not data.classes:
+            return data
+        groups = np.array(self.groups(len(data.classes), seed))
+        task, label = np.divmod(np.argsort(groups.ravel()), groups.shape[1])
+        splits = {
+            name: replace(split, y=label[split.y], tasks=task[split.y])
+            for name in ("train", "test", "validation")
+            if (split := getattr(data, name))
+        }
+        names = tuple(" | ".join(data.classes[c] for c in alike) for alike in groups.T)
+        return replace(data, classes=names, **splits)
 
 
 def task_sources(given: Any) -> list[Any] | None:

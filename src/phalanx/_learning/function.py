@@ -98,7 +98,8 @@ class ModelFunction:
             raise PhalanxError("A numeric target has no accuracy: use the loss.")
 
         def right(outputs: Tensor, labels: Tensor) -> Tensor:
-            return (outputs.argmax(1) == labels) & outputs.isfinite().all(1)
+            chosen = self._objective._allowed(outputs, labels).argmax(1)
+            return (chosen == labels) & outputs.isfinite().all(1)
 
         return self._mean(right, weights, data)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from phalanx._core import arrays, seeds
@@ -26,6 +27,8 @@ class Assessment:
     def __init__(self, setting: Setting) -> None:
         self.setting, self.plan, self.config = setting, setting.plan, setting.config
         self.test = self._on(self.plan.data.test)
+        self._latest: tuple[int, Tensor] | None = None
+        """A round, and the test outputs after it."""
         self.validation = self.plan.data.validation and self._on(self.plan.data.validation)
 
     def _on(self, split: Split) -> Evaluation:
@@ -36,8 +39,9 @@ class Assessment:
         found, outputs = self._metrics(self.test, state)
         if found is None:
             return None
+        self._latest = state.index, outputs
         if self.config.tasks is not None:
-            correct = arrays.to_host(outputs.argmax(1) == self.test.y)
+            correct = self.correct(state)
             found["task"] = (state.index - 1) // self.config.rounds + 1
             found["task_accuracies"] = [
                 float(correct[task.test].mean()) for task in self.setting.clients.tasks
@@ -47,6 +51,13 @@ class Assessment:
             shown = (name for name in own if name != "loss" or self.plan.objective.headline == name)
             found |= {f"validation_{name}": own[name] for name in shown}
         return found
+
+    def correct(self, state: State) -> NDArray[np.bool_]:
+        """Which test rows get their own class."""
+        if self._latest is None or self._latest[0] != state.index:
+            self._latest = state.index, self._metrics(self.test, state)[1]
+        scores = self.plan.objective._allowed(self._latest[1], self.test.y)
+        return arrays.to_host(scores.argmax(1) == self.test.y)
 
     def held_out(self, state: State, backdoor: "Trial") -> dict[str, Any] | None:
         """The model's figures on the validation rows, or else on training rows that no attacker
@@ -76,11 +87,13 @@ class Assessment:
     def _metrics(self, rows: Evaluation, state: State) -> tuple[dict[str, Any] | None, Tensor]:
         """With the outputs that predict. Where models vote, the loss is still the model's own."""
         found = rows.metrics(outputs := rows.outputs(state.model))
-        if found is None or (votes := self._votes(state, rows.outputs)) is None:
+        if found is None or (votes := self._votes(state, rows.outputs, rows.y)) is None:
             return found, outputs
         return found | self.plan.objective._measure(votes, rows.y, self.plan.data), votes
 
-    def _votes(self, state: State, outputs: Callable[[Weights], Tensor]) -> Tensor | None:
+    def _votes(
+        self, state: State, outputs: Callable[[Weights], Tensor], labels: Tensor | None = None
+    ) -> Tensor | None:
         """Rows × classes, at the end of a run whose rule predicts by a vote."""
         plan, votes = self.plan, None
         if state.index < plan.rounds or state.defence is None or not plan.data.classes:
@@ -90,6 +103,7 @@ class Assessment:
             flat = arrays.to_tensor(vector).to(state.weights, copy=True)
             self.setting.network.keep_variances_positive(flat)
             scores = outputs(state.model._replace(flat=flat))
+            scores = scores if labels is None else plan.objective._allowed(scores, labels)
             votes = torch.zeros_like(scores) if votes is None else votes
             votes += torch.nn.functional.one_hot(scores.argmax(1), scores.shape[1])
         return votes

@@ -94,6 +94,14 @@ class Plan:
             eval_every=config.eval_every or max(1, config.rounds // 10),
         )
         self._check(self.byzantine, expected)
+        heads = self.sequencing.heads(len(data.classes), config.seed) if self.sequencing else None
+        if heads is not None:
+            if self.campaign.backdoor:
+                raise PhalanxError(
+                    "A model that is told the task cannot give another task's label, so a "
+                    "backdoor's success means little. Use the scenario 'class' or 'domain'."
+                )
+            self.objective = self.objective._with_heads(heads)
         order = seeds.stream(config.seed, "attackers").permutation(self.clients)
         self.attackers: Indices = np.sort(order[order != self.defence._trusted][: self.byzantine])
         self.attacked = self.campaign.timetable(self.rounds)
@@ -159,7 +167,7 @@ class Plan:
 
     @property
     def task_count(self) -> int:
-        if self.sequencing is not None:
+        if self.sequencing is not None and self.data.train.tasks is None:
             return len(self.sequencing.groups(len(self.data.classes), self.config.seed))
         return 1 if self.data.train.tasks is None else int(self.data.train.tasks.max()) + 1
 
@@ -180,7 +188,7 @@ class Plan:
         owners = [
             np.zeros(len(s), int) if s.tasks is None else s.tasks for s in (data.train, data.test)
         ]
-        if self.sequencing is not None:
+        if self.sequencing is not None and data.train.tasks is None:
             of_class = np.empty(len(data.classes), int)
             for k, group in enumerate(self.sequencing.groups(len(of_class), self.config.seed)):
                 of_class[group] = k
@@ -206,7 +214,10 @@ class Plan:
         root = seeds.stream(config.seed, "root", number).choice(rows, held, replace=False)
         classes = np.flatnonzero(np.bincount(train.strata[rows]))
         rows = rows[~np.isin(rows, root)]
-        parts = self.partition._deal(train, rows, self.clients, config.seed, number)
+        apart = set(self.attackers.tolist() if config.split_among == "honest" else ())
+        dealt = self.partition._deal(train, rows, self.clients - len(apart), config.seed, number)
+        hands = iter(dealt)
+        parts = [rows if client in apart else next(hands) for client in range(self.clients)]
         return Task(parts, test, classes, root)
 
     def settings(self) -> dict[str, Any]:
@@ -229,6 +240,18 @@ class Plan:
                 f"forced={forced} cannot be: {self.cohort} of {self.clients} clients hold from "
                 f"{max(least, 0)} to {most} of the {byzantine} attackers."
             )
+        if self.config.split_among == "honest":
+            if byzantine == self.clients:
+                raise PhalanxError("split_among='honest' needs an honest client.")
+            if self.partition._names_clients:
+                raise PhalanxError(
+                    f"{self.partition} says whose rows are whose: leave split_among out."
+                )
+            if self.config.weighted:
+                raise PhalanxError(
+                    "With split_among='honest' each attacker holds every row, so weighted would "
+                    "give it the weight of all honest clients together. Leave one of them out."
+                )
         if forced and self.config.f == "safe":
             raise PhalanxError("f='safe' is for sampled attackers, but these are forced. Give f.")
 

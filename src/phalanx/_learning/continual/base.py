@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional as F
 
 from phalanx._core import seeds
 from phalanx._core.arrays import Indices
@@ -51,21 +52,28 @@ def remembered(clients: Clients, task: int, client: int, most: int | None) -> In
 
 def softened(network: Network, teacher: Tensor, x: Tensor, taught: Tensor) -> Tensor:
     logits = network.call(network.views(teacher), x)
-    return (logits[:, taught] / TEMPERATURE).nan_to_num().softmax(1)
+    return (logits[:, taught] / TEMPERATURE).nan_to_num().softmax(-1)
 
 
 def distilling(
-    work: Work, now: Moment, classes: Indices, mix: Callable[[Indices], tuple[Any, Any]]
+    work: Work,
+    now: Moment,
+    classes: Indices,
+    mix: Callable[[Indices], tuple[Any, Any]],
+    unknown: int = 0,
 ) -> Work:
     """Each client's loss becomes a × distillation from the anchor + b × its own, where `mix` gives
-    a and b for some clients."""
+    a and b for some clients. `classes` may have a row for each head. The teacher gives the last
+    `unknown` of them no probability."""
     taught = work.feed.resident(classes)
+    known = taught[..., : taught.shape[-1] - unknown]
 
     def retouch(batch: Minibatch, clients: Indices) -> Minibatch:
         factors = np.stack(np.broadcast_arrays(*mix(clients), clients)[:2], 1).astype(np.float32)
         own = work.feed.resident(factors)
-        soft = softened(now.clients.network, now.memory["anchor"], batch.x.flatten(0, 1), taught)
-        soft = soft.view(*batch.y.shape, -1) * (batch.weight * own[:, :1])[..., None]
+        soft = softened(now.clients.network, now.memory["anchor"], batch.x.flatten(0, 1), known)
+        soft = F.pad(soft, (0, unknown)).view(*batch.y.shape, -1)
+        soft = soft * (batch.weight * own[:, :1])[..., None]
         return batch._replace(weight=batch.weight * own[:, 1:], soft=soft, taught=taught)
 
     return replace(work, retouch=retouch)

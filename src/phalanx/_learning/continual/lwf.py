@@ -4,18 +4,33 @@ import numpy as np
 from pydantic import NonNegativeFloat
 
 from phalanx._learning.continual.base import Method, distilling
+from phalanx._learning.engines import TEMPERATURE
 from phalanx._learning.hooks import Moment
 from phalanx._learning.work import Work
 
 
 class LwF(Method, name="lwf"):
     """Learning without forgetting: add `alpha` times the distillation loss from the model at the
-    last task's end, over the classes seen by then, at temperature 2 (Li and Hoiem, 2016)."""
+    last task's end, over the classes seen by then, at temperature 2 (Li and Hoiem, 2016).
+
+    With `balanced`, it is the form in van de Ven and Tolias's code: in task t the loss on the data
+    counts 1 / t, and distillation the rest, times the temperature's square. Its softmax then spans
+    the new classes too, with a target of 0.
+    """
 
     alpha: NonNegativeFloat = 1.0
+    balanced: bool = False
 
     def before_training(self, work: Work, now: Moment) -> Work:
         if not now.task:
             return work
-        seen = np.unique(np.concatenate([task.classes for task in now.clients.tasks[: now.task]]))
-        return distilling(work, now, seen, lambda _: (self.alpha, 1.0))
+        *before, present = (task.classes for task in now.clients.tasks[: now.task + 1])
+        share = 1 / (now.task + 1)
+        mix = (
+            (self.alpha * (1 - share) * TEMPERATURE**2, share) if self.balanced else (self.alpha, 1)
+        )
+        if now.clients.training.engine.objective._heads is not None:
+            return distilling(work, now, np.array(before), lambda _: mix)
+        seen = np.unique(np.concatenate(before))
+        new = np.setdiff1d(present, seen) if self.balanced else seen[:0]
+        return distilling(work, now, np.concatenate([seen, new]), lambda _: mix, len(new))

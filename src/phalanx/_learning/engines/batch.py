@@ -25,7 +25,7 @@ class Minibatch(NamedTuple):
     soft: Tensor | None = None
     """A teacher's tempered probabilities, times the weight of distillation."""
     taught: Tensor | None = None
-    """The classes that `soft` is over; the same for all clients."""
+    """The classes that `soft` is over; the same for all clients, perhaps a row for each head."""
 
     @classmethod
     def whole(cls, x: Tensor, y: Tensor) -> "Minibatch":
@@ -44,5 +44,5 @@ class Minibatch(NamedTuple):
         total = (errors * self.weight[rows].flatten()).sum()
         if self.soft is not None:
             student = F.log_softmax(outputs[..., self.taught] / TEMPERATURE, dim=-1)
-            total = total - (self.soft[rows] * student).sum()
+            total = total - (self.soft[rows] * student.flatten(outputs.dim() - 1)).sum()
         return total

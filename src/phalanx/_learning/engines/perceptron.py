@@ -36,6 +36,7 @@ class Perceptron(Layerwise):
             else:
                 return None
         plain = type(objective).loss is Classification.loss and objective.targets == "classes"
+        plain &= objective._heads is None
         return cls(network, objective, np.array(layers, np.int64)) if plain else None
 
     def outputs(self, weights: Weights, x: Tensor) -> Tensor:
