@@ -6,7 +6,8 @@ from timing import show
 
 import phalanx
 
-STUDY = {"rounds": 220, "attack_start": 200, "byzantine": 4}
+STUDY = {"rounds": 220, "attack_start": 200, "byzantine": 4, "clean_run": False}
+"""Apart, each cell would also train its own run without the attack, and so cost twice as much."""
 RULES = ["mean", "median", "multi_krum", "flame"]
 ATTACKS = ["badnets", "badnets+scaling", "dba", "blended", "pgd"]
 
@@ -26,7 +27,7 @@ def main() -> None:
         phalanx.compare(**more, rule=RULES, attack=ATTACKS, rounds=2)  # Compiles the kernels.
         together = seconds(phalanx.compare, **STUDY, **more, rule=RULES, attack=ATTACKS)
         apart = sum(
-            seconds(phalanx.run, **STUDY, **more, rule=rule, attack=attack, clean_run=False)
+            seconds(phalanx.run, **STUDY, **more, rule=rule, attack=attack)
             for rule in RULES
             for attack in ATTACKS
         )
