@@ -65,6 +65,28 @@ def _finish(result: Any) -> None:
 @with_settings()
 def compare(
     file: SettingsFile = None,
+    tune: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=A,B,C",
+            help="Give each rule its best value of a setting or of a rule's parameter, by the "
+            "validation rows; repeats.",
+        ),
+    ] = None,
+    tune_on: Annotated[
+        str | None,
+        typer.Option(metavar="worst|clean", help="Tune under the worst attack (default), or none."),
+    ] = None,
+    score: Annotated[
+        str | None,
+        typer.Option(
+            metavar="final|best|last(k)",
+            help="The evaluation to show; best goes by the validation rows. Default: final.",
+        ),
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="RULE", help="Test every other rule against this one.")
+    ] = None,
     out: Out = None,
     json: Json = False,
     plugin: Plugins = None,
@@ -79,6 +101,7 @@ def compare(
     With --out, only missing runs are computed, and report.html is written.
     """
     settings |= {"out": out, "plugin": plugin, "workers": workers, "scheduler": scheduler}
+    settings |= {"tune": tune, "tune_on": tune_on, "score": score, "baseline": baseline}
     with _working(file, json, tensorboard=tensorboard, **settings) as request:
         from phalanx._studies.compare import compare_request
 
@@ -203,6 +226,7 @@ def register(app: typer.Typer) -> None:
             "compare",
             "compare --rule median --rule nnm+krum --attack none --attack alie --seed 0 --seed 1",
             "compare study.toml --out results",
+            "compare study.toml --tune lr=0.01,0.1,1 --baseline median",
         )
     )(compare)
     app.command(

@@ -4,12 +4,14 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from phalanx._core.config import Config
-from phalanx._studies.tables import aligned, attack_label, cost_rows, duration, ratio
+from phalanx._studies.listings import cost_rows, duration, ratio, versus_rows
+from phalanx._studies.tables import aligned, attack_label
 from phalanx.errors import printable
 
 if TYPE_CHECKING:
     from phalanx._studies.audit.findings import Audit
-    from phalanx._studies.results import Comparison, Run
+    from phalanx._studies.comparison import Comparison
+    from phalanx._studies.results import Run
 
 _HEADLINE = ("model", "clients", "byzantine", "f", "partition", "rounds")
 _TRAINING = (*_HEADLINE, "rule", "attack", "optimizer", "lr", "batch_size", "init", "seed")
@@ -23,11 +25,16 @@ def _wrapped(text: str, indent: str = "") -> str:
 
 def comparison(result: "Comparison") -> None:
     if result.runs:
-        configs = [each.config for each in result.runs]
+        configs = [each.config for each in result._shown]
         shared = [k for k in _HEADLINE if all(c[k] == configs[0][k] for c in configs)]
         names = " or ".join(dict.fromkeys(each.headline for each in result.runs))
         print(f"Test {names}, with " + ", ".join(f"{k} = {configs[0][k]}" for k in shared))
         print(f"\n{result}")
+        for table in result._tables() if result._analysis.baseline else ():
+            worst = [cell for cell in result.worst_cases if cell["setting"] == table.setting]
+            if rows := versus_rows(table.cells.values(), worst):
+                title = ", ".join(filter(None, [f"Against {table.baseline}", table.title]))
+                print("\n".join(["", title, *aligned(rows)]))
         for table in result._tables() if any(each.backdoor for each in result.runs) else ():
             if rows := cost_rows([c for c in result.costs if c["setting"] == table.setting]):
                 title = ", ".join(filter(None, ["Without an attack, against mean", table.title]))
@@ -97,6 +104,11 @@ def run(result: "Run") -> None:
         print(
             f"Detection: precision {found['precision']:.2f}, recall {found['recall']:.2f}, "
             f"false-positive rate {found['false_positive_rate']:.2f}"
+        )
+    if (found := result.fairness) and found["worst_clients"] is not None:
+        print(
+            f"Worst tenth: {found['worst_clients']:.4f} of honest clients (by "
+            f"{found['clients_by']}), {found['worst_classes']:.4f} of classes"
         )
     if (found := result.filtering) and found["recall"] is not None:
         print(

@@ -29,15 +29,19 @@ _STYLE: Any = {
 
 
 @contextlib.contextmanager
-def style() -> Iterator[None]:
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+def style(more: Any = None) -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE | (more or {})), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser has other fonts.
         yield
 
 
-def pens() -> Iterator[dict[str, Any]]:
-    """Lines differ in their marker as well as their colour, so that they survive grey print."""
-    dashes = (dash for dash in itertools.cycle(["-", "--", ":"]) for _ in COLOURS)
+def pens(distinct: bool = False) -> Iterator[dict[str, Any]]:
+    """Lines differ in their marker as well as their colour, so that they survive grey print. If
+    they must be `distinct`, neighbours differ in their dash too."""
+    dashes: Any = (dash for dash in itertools.cycle(["-", "--", ":"]) for _ in COLOURS)
+    dashes = (
+        itertools.cycle(["-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1))]) if distinct else dashes
+    )
     for colour, marker, dash in zip(itertools.cycle(COLOURS), itertools.cycle("os^Dvx"), dashes):
         yield {"color": colour, "marker": marker, "linestyle": dash, "markersize": 3.5}
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from phalanx._core import arrays
 from phalanx._core.arrays import Array
+from phalanx._protocols.meter import Meter
 from phalanx._protocols.setting import Setting
 from phalanx._protocols.state import State
 from phalanx._updates.screening import sound_rows
@@ -39,7 +40,7 @@ class Verdict:
 class Server:
     def __init__(self, setting: Setting) -> None:
         self.setting, self.plan, self.config = setting, setting.plan, setting.config
-        hooks = self.plan.hooks.values()
+        self.meter, hooks = Meter(), self.plan.hooks.values()
         self.explains = self.config.explain or any(method.needs_influence for method in hooks)
 
     def public(self, ids: Any, state: State) -> Supplies:
@@ -65,7 +66,9 @@ class Server:
 
     def defend(self, sent: Stack, state: State) -> Verdict:
         started = time.perf_counter()
-        return replace(self._defend(sent, state), seconds=time.perf_counter() - started)
+        with self.meter.watching():
+            verdict = self._defend(sent, state)
+        return replace(verdict, seconds=time.perf_counter() - started)
 
     def _defend(self, sent: Stack, state: State) -> Verdict:
         first = self.plan.defence._links[0].reads_first(len(sent), self.plan.f)

@@ -1,14 +1,21 @@
 """`compare`: the table of attacks against defences."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from phalanx._core.atomic import PathLike
 from phalanx._core.console import print_json
-from phalanx._studies import report
+from phalanx._protocols.plan import Plan
+from phalanx._studies import report, tuning
+from phalanx._studies.analysis import OPTIONS, Analysis
+from phalanx._studies.comparison import Comparison
 from phalanx._studies.plans import FIFTH, make_plans
 from phalanx._studies.request import Request
-from phalanx._studies.results import Comparison
+from phalanx._studies.scores import Score
 from phalanx._studies.study import Study
+from phalanx._studies.tuned_study import TunedStudy
+from phalanx.errors import PhalanxError, warn
+from phalanx.rules._chain import as_chain
 
 RULES = ["mean", "median", "multi_krum", "nnm+trimmed_mean"]
 ATTACKS = ["none", "label_flip", "noise", "mean_reversal", "alie(z=1.5)"]
@@ -22,7 +29,12 @@ def compare(
     Takes what `run` takes. Any setting given as a list is an axis of the grid. By default, a fifth
     of the clients attack. With `out`, runs are stored there, only the missing ones are computed,
     and a report is written. `workers` starts a local Dask cluster; `scheduler` is the address, the
-    cluster or the client of your own. A run that raises is listed in `.failed`.
+    cluster or the client of your own. A run that raises is listed in `.failed`. And these:
+
+    - `tune={"lr": [0.01, 0.1, 1]}` gives each rule the values that do best on the validation rows,
+      under its worst attack or, with `tune_on="clean"`, under none.
+    - `score` is "final", "best" (by the validation rows) or "last(k)".
+    - `baseline` is one of the rules. Each other cell gains `versus`, paired by seed.
 
     >>> table = compare(rule=["mean", "median"], attack="noise", model="linear", rounds=20)
     >>> [(cell["rule"], cell["accuracy"] > 0.5) for cell in table.cells]
@@ -36,8 +48,49 @@ def compare(
 
 
 def compare_request(request: Request, progress: bool | None = None) -> Comparison:
-    plans = make_plans(request.expand(rule=RULES, attack=ATTACKS), FIFTH, bool(request.scheduler))
-    result = Study(plans, request).carry_out(progress)
+    analysis = _analysis(request)
+    configs = request.expand(rule=RULES, attack=ATTACKS)
+    rules = list(dict.fromkeys(str(as_chain(c.rule)) for c in configs if analysis.baseline))
+    if analysis.baseline not in (None, *rules):
+        raise PhalanxError(f"The baseline {analysis.baseline} is not among the rules: {rules}.")
+    if analysis.baseline and len({config.seed for config in configs}) < 2:
+        warn("With one seed, nothing shows whether a difference is more than noise. Give several.")
+    score = Score.of(analysis.score)
+    study: Study | TunedStudy
+    if analysis.tune:
+        study = TunedStudy(configs, request, analysis)
+        _check(score, study.plans)
+    else:
+        _check(score, plans := make_plans(configs, FIFTH, bool(request.scheduler), score.best))
+        study = Study(plans, request, analysis=analysis)
+    result = study.carry_out(progress)
     if request.out is not None:
         report.write_if_possible(request.out, result)
     return result
+
+
+def _analysis(request: Request) -> Analysis:
+    """Takes the study's own options out of the request."""
+    given = {name: request.settings.pop(name) for name in OPTIONS if name in request.settings}
+    for name in (name for grid in request.grids for name in OPTIONS if name in grid):
+        raise PhalanxError(f"{name} is for the whole study: put it above the grids.")
+    tune, on = tuning.ranges(given.get("tune", ())), given.get("tune_on", "worst")
+    if on not in ("worst", "clean"):
+        raise PhalanxError(f"tune_on must be worst or clean, not {on!r}.")
+    if "tune_on" in given and not tune:
+        raise PhalanxError("tune_on goes with tune, as in --tune lr=0.01,0.1,1.")
+    for settings in (request.settings, *request.grids):
+        for name in tune.keys() & settings.keys():
+            if isinstance(settings.pop(name), list | tuple | range):
+                raise PhalanxError(f"{name} is both tuned and an axis of the grid: choose one.")
+    baseline = str(as_chain(given["baseline"])) if "baseline" in given else None
+    return Analysis(str(Score.of(given.get("score", "final"))), baseline, tune, on)
+
+
+def _check(score: Score, plans: Sequence[Plan]) -> None:
+    for plan in plans:
+        count = plan.task_count * -(-plan.config.rounds // (plan.config.eval_every or 1))
+        if count < score.last:
+            raise PhalanxError(
+                f"{score} is a mean of evaluations, but a run has only {count}: lower eval_every."
+            )

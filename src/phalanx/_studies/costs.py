@@ -19,6 +19,9 @@ def costs(cells: Sequence[tuple[Cell, Sequence["Run"]]]) -> list[dict[str, Any]]
             "headline": cell["headline"],
             "cost": _against(plain.get(repr(cell["setting"])), cell),
             "defence_seconds": mean_of([run.defence_seconds for run in runs]),
+            "defence_bytes": mean_of([run.defence_bytes for run in runs]),
+            "worst_clients": cell.get("worst_clients"),
+            "worst_classes": cell.get("worst_classes"),
             "seconds_per_round": mean_of([run.seconds_per_round for run in runs]),
             "false_positive_rate": mean_of(
                 [(run.filtering or {}).get("false_positive_rate_unattacked") for run in runs]

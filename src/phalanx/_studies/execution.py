@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from phalanx._learning.threads import single_threaded_libraries
+from phalanx._protocols import meter
 from phalanx._protocols.plan import Plan
 from phalanx._protocols.simulation import Simulation
 from phalanx._studies import curves
@@ -25,7 +26,7 @@ def execute(
     keep_model: bool = False,
 ) -> Run:
     saver, lead = Checkpoints(checkpoint), lead or Lead()
-    with single_threaded_libraries(), curves.following(board) as draw:
+    with single_threaded_libraries(), meter.running(), curves.following(board) as draw:
         simulation, own = Simulation(plan), saver.load()
         if saved := own or lead.start:
             simulation.resume(saved)
@@ -35,7 +36,11 @@ def execute(
             index = simulation.state.index
             logging.getLogger("phalanx").info(f"Resuming a run after round {index}.")
         draw(simulation.log.history)
+        # The first round that is played here may compile kernels, which would count.
+        measurable = plan.device.type == "cpu" and simulation.state.index + 1 < plan.rounds
         while not simulation.done:
+            last = simulation.state.index + 1 == plan.rounds
+            simulation.protocol.server.meter.armed = measurable and last
             simulation.step()
             advance(1)
             draw(simulation.log.history)

@@ -20,14 +20,18 @@ from phalanx._protocols.plan import Plan
 from phalanx._protocols.setting import model_function, new_network, new_training
 
 log = logging.getLogger("phalanx")
-FIFTH = 0.2
+FIFTH, _TENTH = 0.2, 0.1
 
 
 def make_plans(
-    configs: Sequence[Config], byzantine_share: float = 0.0, elsewhere: bool = False
+    configs: Sequence[Config],
+    byzantine_share: float = 0.0,
+    elsewhere: bool = False,
+    validated: bool = False,
 ) -> list[Plan]:
     """Each data set is read once, and each partition and model is tried once. Plans that will run
-    `elsewhere` are tried on the CPU, since only their workers know what devices there are."""
+    `elsewhere` are tried on the CPU, since only their workers know what devices there are.
+    Plans that must be `validated` hold out a tenth of their rows, if they have no such set."""
     loader, plans = Loader(), []
     done: set[Any] = set()
     shapes: dict[Any, Shapes] = {}
@@ -46,12 +50,19 @@ def make_plans(
                     starts[source] = Start.of(config.start_from)
                 vocabulary = config.vocabulary or starts[source].beside("vocabulary")
                 config = config.but(start_from=starts[source], vocabulary=vocabulary)
-            data = loader.load(config, resolve(Objective, config.objective).targets == "numbers")
+            numeric = resolve(Objective, config.objective).targets == "numbers"
+            if validated and config.validation is None and not loader.validates(config, numeric):
+                config = config.but(validation=_TENTH)
+            data = loader.load(config, numeric)
             if first_time("told", len(data.train), data.shape, data.notes[:1]):
                 _announce(data)
             plans.append(plan := Plan(config, data, byzantine_share))
             tasks = plan.sequencing and (plan.sequencing, config.seed)
-            held = plan.root_size, *plan.hooks.values()
+            held = (
+                plan.root_size,
+                *plan.hooks.values(),
+                config.split_among == "honest" and plan.byzantine,
+            )
             if first_time(id(data), identity(config.partition), plan.clients, held, tasks):
                 plan.divide()
             model = identity(config.model), identity(config.objective), plan.init, plan.start

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,9 @@ from phalanx._core import atomic
 from phalanx._core.config import Config
 from phalanx._core.console import jsonable
 from phalanx._core.state import NewerFormatError
-from phalanx._studies.results import Comparison, Run
+from phalanx._studies.analysis import Analysis
+from phalanx._studies.comparison import Comparison
+from phalanx._studies.results import Run
 from phalanx.errors import PhalanxError, warn
 
 if TYPE_CHECKING:
@@ -110,14 +112,17 @@ class Store:
     def checkpoint(self, key: str) -> Path:
         return self.path("checkpoints", key, ".safetensors")
 
-    def begin(self, planned: dict[str, dict[str, Any]], plugins: Sequence[str]) -> None:
+    def begin(
+        self, planned: dict[str, dict[str, Any]], plugins: Sequence[str], analysis: Analysis
+    ) -> None:
         """Note which runs were last asked for, so that a partial study can be reported."""
         if self.study().get("runs", {}).keys() - planned.keys():
             logging.getLogger("phalanx").info(
                 f"The report in {self.folder} will describe this study alone. Earlier runs are "
                 f"kept: phalanx report {self.folder} --all"
             )
-        self._write(self.folder / "study.json", "study", {"runs": planned, "plugins": plugins})
+        content = {"runs": planned, "plugins": plugins, "analysis": asdict(analysis)}
+        self._write(self.folder / "study.json", "study", content)
 
     def add_audit(self, findings: dict[str, Any]) -> None:
         study = self._read(self.folder / "study.json", "study") or {}
@@ -129,8 +134,10 @@ class Store:
             "runs": {k: _completed(v) for k, v in study.get("runs", {}).items()}
         }
 
-    def comparison(self, planned: dict[str, dict[str, Any]] | None = None) -> Comparison:
-        """The planned runs that are finished, or else all in the folder."""
+    def comparison(self, study: dict[str, Any] | None = None) -> Comparison:
+        """A study's runs that are finished, or else all in the folder."""
+        planned, kept = (study or {}).get("runs"), (study or {}).get("analysis", {})
+        analysis = Analysis(**{f.name: kept[f.name] for f in fields(Analysis) if f.name in kept})
         if planned is None and not (self.folder / "runs").is_dir() and not self.study():
             raise PhalanxError(f"{self.folder} holds no results: give the folder that --out named.")
         keys = planned or sorted(path.stem for path in self.folder.glob("runs/[!.]*.json"))
@@ -143,7 +150,8 @@ class Store:
             computed=0,
             reused=len(runs),
             failed=list(filter(None, failed)),
-            missing=[planned[key] for key in absent] if planned else [],
+            missing=[analysis.placed(key, planned[key]) for key in absent] if planned else [],
+            _analysis=analysis,
         )
 
     @contextlib.contextmanager
@@ -170,6 +178,6 @@ def _completed(config: dict[str, Any]) -> dict[str, Any]:
     return {name: field.default for name, field in Config.model_fields.items()} | config
 
 
-def load_results(folder: str | os.PathLike[str]) -> "pandas.DataFrame":
+def load_results(folder: str | os.PathLike[str], histories: bool = False) -> "pandas.DataFrame":
     """Every finished run in a folder that `out` named, as `Comparison.to_pandas` gives them."""
-    return Store(folder).comparison().to_pandas()
+    return Store(folder).comparison().to_pandas(histories)

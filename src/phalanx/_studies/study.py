@@ -16,11 +16,13 @@ from phalanx._core.console import progress_bar
 from phalanx._core.state import NewerFormatError
 from phalanx._protocols.plan import Plan
 from phalanx._studies import curves
+from phalanx._studies.analysis import Analysis
+from phalanx._studies.comparison import Comparison
 from phalanx._studies.execution import execute
 from phalanx._studies.families import Families, Family
 from phalanx._studies.keys import Keys
 from phalanx._studies.request import Request
-from phalanx._studies.results import Comparison, Run
+from phalanx._studies.results import Run
 from phalanx._studies.store import Store
 from phalanx._studies.trunk import grow
 from phalanx.errors import warn
@@ -49,10 +51,17 @@ def attempt(work: Callable[..., T], *given: Any) -> T | Failure:
 
 
 class Study:
-    def __init__(self, plans: Sequence[Plan], request: Request, aside: bool = False) -> None:
+    def __init__(
+        self,
+        plans: Sequence[Plan],
+        request: Request,
+        aside: bool = False,
+        analysis: Analysis | None = None,
+        keys: Keys | None = None,
+    ) -> None:
         """The runs of a study `aside` are stored, but the folder's report stays another's."""
         self.request, self.store = request, None if request.out is None else Store(request.out)
-        self.keys = Keys()
+        self.keys, self.analysis = keys or Keys(), analysis or Analysis()
         self.plans = {self.keys.key(plan): plan for plan in plans}
         self.planned = {key: plan.settings() for key, plan in self.plans.items()}
         self.runs: dict[str, Run] = {}
@@ -65,7 +74,8 @@ class Study:
             self._migrate(self.store)
             try:
                 if not aside:
-                    self.store.begin(self.planned, [path.name for path in request.plugins])
+                    names = [path.name for path in request.plugins]
+                    self.store.begin(self.planned, names, self.analysis)
             except WriteError:
                 if not all(map(self.recall, self.plans)):
                     raise
@@ -160,7 +170,10 @@ class Study:
             computed=self.computed,
             reused=len(self.runs) - self.computed,
             failed=self.failed,
-            missing=[config for key, config in self.planned.items() if key not in self.runs],
+            missing=[
+                self.analysis.placed(k, v) for k, v in self.planned.items() if k not in self.runs
+            ],
+            _analysis=self.analysis,
             unsaved=len(self.unsaved),
         )
 

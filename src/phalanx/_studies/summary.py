@@ -17,6 +17,7 @@ from phalanx._protocols.simulation import Simulation
 from phalanx._studies.backdoors import course
 from phalanx._studies.detection import detection, filtering, verdict
 from phalanx._studies.examples import described
+from phalanx._studies.fairness import fairness
 from phalanx._studies.results import Run, metrics_in
 
 
@@ -49,6 +50,8 @@ def summarise(simulation: Simulation, twin: dict[str, Any] | None, keep_model: b
         detection=influence and _detection(simulation, influence, attacked),
         filtering=influence
         and filtering(influence["clients"], influence["shares"], plan.attackers, attacked),
+        defence_bytes=simulation.protocol.server.meter.peak,
+        fairness=_fairness(simulation),
         backdoor=_backdoor(simulation, twin),
         example=_example(simulation),
         backdoor_success=last.get("backdoor_success"),
@@ -107,6 +110,17 @@ def _backdoor(simulation: Simulation, twin: dict[str, Any] | None) -> dict[str, 
     }
 
 
+def _fairness(simulation: Simulation) -> dict[str, Any] | None:
+    plan, tasks = simulation.plan, simulation.setting.clients.tasks
+    if simulation.log.diverged or not plan.data.classes:
+        return None
+    parts = tasks[0].parts
+    if len(tasks) > 1:
+        parts = [np.concatenate(own) for own in zip(*(task.parts for task in tasks), strict=True)]
+    correct, by_user = simulation.assessment.correct(simulation.state), plan.partition._by_user
+    return fairness(plan.data, correct, parts, plan.attackers, by_user)
+
+
 def _example(simulation: Simulation) -> dict[str, Any] | None:
     if (rows := simulation.trial.example(simulation.assessment.test)) is None:
         return None
@@ -133,7 +147,9 @@ def _continual(simulation: Simulation) -> dict[str, Any]:
     plan, log, tasks = simulation.plan, simulation.log, simulation.setting.clients.tasks
     ends = [record for record in log.history if record["round"] % plan.config.rounds == 0]
     matrix = [record["task_accuracies"] for record in ends if "task_accuracies" in record]
-    matrix += [[1 / len(plan.data.classes)] * len(tasks)] * (len(tasks) - len(matrix))
+    matrix += [[plan.objective._at_chance(plan.data)["accuracy"]] * len(tasks)] * (
+        len(tasks) - len(matrix)
+    )
     found = continual.summary(matrix)
     found["classes"] = [[plan.data.classes[c] for c in task.classes] for task in tasks]
     honest = [~np.isin(cohort, plan.attackers) for cohort in log.cohorts]

@@ -2,11 +2,13 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rich.cells import cell_len
+
+from phalanx._studies.paired import LEVEL, differs
 
 Cell = dict[str, Any]
 BOUNDED = ("accuracy", "r2")
@@ -21,6 +23,9 @@ class Table:
     cells: dict[tuple[str, str], Cell]
     gaps: list[tuple[str, str]]
     """The rule and attack of each run that failed or has not finished."""
+    score: str | None = None
+    """Which evaluations it shows, unless that is the last."""
+    baseline: str | None = None
 
     @property
     def title(self) -> str:
@@ -51,6 +56,12 @@ class Table:
             "(after /) the same trigger's success on a run without the attack": any(
                 cell.get("clean_success") is not None for cell in cells
             ),
+            f"↑ ↓ better or worse than {self.baseline}: paired by seed, p < {LEVEL} after Holm's "
+            "correction": any((cell.get("versus") or {}).get("p") is not None for cell in cells),
+            f"Figures are {self.score}": self.score is not None,
+            "! the least or greatest value tried: a better one may lie beyond": any(
+                cell.get("tuned_at_edge") for cell in cells
+            ),
             f"? failed or not finished ({len(self.gaps)} in all)": bool(self.gaps),
         }
         return [note for note, applies in notes.items() if applies]
@@ -65,6 +76,17 @@ class Table:
         whole = all(name != rule for name, _ in self.gaps)
         return min(own, key=merit) if whole else None
 
+    def ranking(self) -> list[Cell]:
+        """Each rule's worst cell, the best first."""
+        return sorted(filter(None, map(self.worst, self.rules)), key=lambda cell: -merit(cell))
+
+    def tuned(self, rule: str) -> str:
+        cell = next((cell for (name, _), cell in self.cells.items() if name == rule), {})
+        return ", ".join(
+            f"{name}={value}" + "!" * (name in cell["tuned_at_edge"])
+            for name, value in cell.get("tuned", {}).items()
+        )
+
     def brightness(self, cell: Cell) -> float:
         """From 0 to 1: the figure where it has that range, or else its place in the table."""
         if self.headline in BOUNDED:
@@ -78,17 +100,22 @@ class Table:
         for rule in self.rules:
             worst, entries = self.worst(rule), [self.text(rule, a) for a in self.attacks]
             rows.append([rule, *entries, figure(worst) if worst else "?"])
+        if any(tuned := list(map(self.tuned, self.rules))):
+            rows = [[*row, text] for row, text in zip(rows, ["tuned", *tuned], strict=True)]
         return rows
 
 
 def tables(
-    cells: Sequence[Cell], gaps: Sequence[tuple[dict[str, Any], str, str]] = ()
+    cells: Sequence[Cell],
+    gaps: Sequence[tuple[dict[str, Any], str, str]] = (),
+    score: str | None = None,
+    baseline: str | None = None,
 ) -> list[Table]:
     """One table for each setting of the grid's other axes."""
     found: dict[str, Table] = {}
 
     def table(setting: dict[str, Any]) -> Table:
-        return found.setdefault(repr(setting), Table(setting, {}, []))
+        return found.setdefault(repr(setting), Table(setting, {}, [], score, baseline))
 
     for cell in cells:
         table(cell["setting"]).cells[cell["rule"], cell["attack"]] = cell
@@ -113,14 +140,14 @@ def merit(cell: Cell) -> float:
     return -math.inf if value is None else float(value) * (1 if cell["higher_is_better"] else -1)
 
 
-def _number(value: float | None, headline: str) -> str:
+def number(value: float | None, headline: str) -> str:
     if value is None:
         return "none"
     return f"{value:.3f}" if headline in BOUNDED and abs(value) < 1e3 else f"{value:.4g}"
 
 
 def figure(cell: Cell) -> str:
-    return _number(cell[cell["headline"]], cell["headline"])
+    return number(cell[cell["headline"]], cell["headline"])
 
 
 def entry(cell: Cell | None) -> str:
@@ -128,57 +155,12 @@ def entry(cell: Cell | None) -> str:
         return "-"
     text = figure(cell) + ("*" if cell["diverged"] else "")
     if cell["interval"] is not None:
-        text += f" ± {_number(cell['interval'], cell['headline'])}"
+        text += f" ± {number(cell['interval'], cell['headline'])}"
+    if differs(cell.get("versus")):
+        text += " ↑" if (cell["versus"]["difference"] > 0) == cell["higher_is_better"] else " ↓"
     successes = [cell.get(name) for name in ("backdoor_success", "clean_success")]
     shown = "/".join(f"{value:.2f}" for value in successes if value is not None)
     return f"{text} ({shown})" if shown else text
-
-
-def ratio(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}"
-
-
-def duration(figures: dict[str, Any], name: str) -> str:
-    """A backdoor's lifespan or half-life, in rounds."""
-    if figures.get(name) is None:
-        return "-"
-    return ("≥ " if figures[f"{name}_at_least"] else "") + f"{round(figures[name], 1):g}"
-
-
-def backdoor_rows(cells: Iterable[Cell]) -> list[list[str]]:
-    """The header, then a row for each cell with a backdoor; nothing if there is none."""
-    header = ["rule", "attack", "accuracy", "success", "clean success", "peak", "lifespan"]
-    header += ["half-life", "precision", "recall", "false positives", "attackers' share"]
-    rows = [
-        [
-            *(cell["rule"], cell["attack"], figure(cell)),
-            *(ratio(cell[name]) for name in ("backdoor_success", "clean_success", "peak")),
-            *(duration(cell, name) for name in ("lifespan", "half_life")),
-            *(ratio(cell[name]) for name in FILTERING),
-        ]
-        for cell in cells
-        if "backdoor_success" in cell
-    ]
-    return [header, *rows] if rows else []
-
-
-def cost_rows(costs: Sequence[dict[str, Any]]) -> list[list[str]]:
-    """Likewise, for `Comparison.costs` of one setting."""
-
-    def milliseconds(seconds: float | None) -> str:
-        return "-" if seconds is None else f"{1000 * seconds:,.1f}"
-
-    rows = [
-        [
-            each["rule"],
-            "-" if each["cost"] is None else _number(each["cost"], each["headline"]),
-            *map(milliseconds, (each["defence_seconds"], each["seconds_per_round"])),
-            ratio(each["false_positive_rate"]),
-        ]
-        for each in costs
-    ]
-    header = ["defence, ms", "whole round, ms", "false positives"]
-    return [["rule", f"{costs[0]['headline']} lost", *header], *rows] if rows else []
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

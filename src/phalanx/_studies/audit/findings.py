@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from phalanx._core.console import jsonable
-from phalanx._studies.results import Comparison
+from phalanx._studies.comparison import Comparison
 
 CAVEAT = "Finding nothing proves nothing: a stronger attack, or other data, may break this rule."
 

@@ -11,9 +11,10 @@ from typing import Any
 from phalanx._core.component import is_builtin
 from phalanx._protocols.plan import Plan
 from phalanx._studies.audit.arsenal import arsenal
+from phalanx._studies.comparison import Comparison
 from phalanx._studies.plans import make_plans
 from phalanx._studies.request import Request
-from phalanx._studies.results import Comparison, Run
+from phalanx._studies.results import Run
 from phalanx._studies.study import Study
 from phalanx.attacks._campaign import Campaign
 from phalanx.errors import PhalanxError, PhalanxWarning, warn

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from phalanx._core.atomic import WriteError
-from phalanx._studies.results import Comparison
+from phalanx._studies.comparison import Comparison
 from phalanx._studies.store import Store
 from phalanx.errors import PhalanxError, warn
 
@@ -33,7 +33,7 @@ def rewrite(folder: Path, everything: bool) -> tuple[Comparison, Path]:
 
     store = Store(folder)
     study = {} if everything else store.study()
-    comparison = store.comparison(study.get("runs"))
+    comparison = store.comparison(study)
     if not comparison.runs:
         raise PhalanxError(f"No run of the study in {folder} has finished yet.")
     return comparison, page.write(folder, comparison, study)

@@ -79,7 +79,7 @@ def _legend(figure: Figure, handles: Mapping[str, Any], place: Any) -> None:
     figure.legend(handles.values(), labels, loc=place, ncols=min(len(handles), 4))
 
 
-def _by_round(runs: Sequence[Run], metric: str) -> dict[int, list[float]]:
+def by_round(runs: Sequence[Run], metric: str) -> dict[int, list[float]]:
     points: dict[int, list[float]] = {}
     for record in (record for run in runs for record in run.history):
         if record.get(metric) is not None:
@@ -88,7 +88,7 @@ def _by_round(runs: Sequence[Run], metric: str) -> dict[int, list[float]]:
 
 
 def curves(groups: Groups, metric: str) -> Figure | None:
-    series = {key: points for key, runs in groups.items() if (points := _by_round(runs, metric))}
+    series = {key: points for key, runs in groups.items() if (points := by_round(runs, metric))}
     return _lines(series, "round", metric.replace("_", " "))[0] if series else None
 
 
@@ -111,7 +111,7 @@ def backdoors(groups: Groups) -> Figure | None:
         ):
             if not axes.lines and (found := runs[0].backdoor):
                 axes.axvspan(found["start"] - 1, found["stop"], color="0.92", lw=0)
-            handles[rule] = _line(axes, _by_round(runs, metric), pen[rule])
+            handles[rule] = _line(axes, by_round(runs, metric), pen[rule])
             axes.set(title=wrapped(attack, 50), ylabel=metric.replace("_", " "), ylim=(0, 1.02))
     figure.supxlabel("round", fontsize=9)
     _legend(figure, handles, "outside upper center")

@@ -1,4 +1,4 @@
-"""Tables as CSV, Markdown and LaTeX, and settings as TOML. Every name stays plain text."""
+"""Tables as CSV and Markdown, and settings as TOML. Every name stays plain text."""
 
 import csv
 import io
@@ -10,23 +10,20 @@ from typing import Any
 import tomli_w
 
 from phalanx._core.config import Config
+from phalanx._studies.analysis import Analysis
 from phalanx._studies.tables import Cell, Table
 
-_LATEX = {char: "\\" + char for char in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-    "*": "{*}",
-    "'": r"\textquotesingle{}",
-    "±": r"$\pm$",
-    "\n": " ",
-}
 _ALWAYS = ("rule", "attack", "byzantine", "seed")
+_APART = (
+    "setting",
+    "runs",
+    "seeds",
+    "headline",
+    "higher_is_better",
+    "versus",
+    "tuned",
+    "tuned_at_edge",
+)
 
 
 def _inert(value: Any) -> Any:
@@ -39,11 +36,8 @@ def as_csv(cells: Sequence[Cell]) -> str:
     """One row for each cell, with numbers as numbers."""
     rows = [
         {"rule": cell["rule"], "attack": cell["attack"], **cell["setting"]}
-        | {
-            k: v
-            for k, v in cell.items()
-            if k not in ("setting", "runs", "seeds", "headline", "higher_is_better")
-        }
+        | {k: v for k, v in cell.items() if k not in _APART}
+        | {f"{name}_{k}": v for name in ("tuned", "versus") for k, v in cell.get(name, {}).items()}
         | {"runs": len(cell["runs"])}
         for cell in cells
     ]
@@ -65,32 +59,16 @@ def as_markdown(table: Table) -> str:
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def as_latex(table: Table) -> str:
-    def plain(text: str) -> str:
-        return "".join(_LATEX.get(char, char) for char in text)
-
-    header, *rows = (" & ".join(map(plain, row)) + r" \\" for row in table.rows())
-    caption = "; ".join(filter(None, [f"Test {table.headline}", table.title, *table.footnotes]))
-    lines = [
-        r"% Needs \usepackage{booktabs}.",
-        r"\begin{table}\centering",
-        rf"\caption{{{plain(caption)}.}}",
-        rf"\begin{{tabular}}{{l{'r' * (len(table.attacks) + 1)}}}",
-        r"\toprule",
-        header,
-        r"\midrule",
-        *rows,
-        r"\bottomrule",
-        r"\end{tabular}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def as_toml(configs: Sequence[dict[str, Any]], plugins: Sequence[str], command: str = "") -> str:
+def as_toml(
+    configs: Sequence[dict[str, Any]],
+    plugins: Sequence[str],
+    command: str = "",
+    analysis: Analysis | None = None,
+) -> str:
     """A file for `compare` that gives just these runs, in as few grids as merging finds."""
     defaults = {key: field.default for key, field in Config.model_fields.items()}
     keys = [k for k in configs[0] if k in _ALWAYS or any(c[k] != defaults.get(k) for c in configs)]
+    keys = [key for key in keys if not (analysis and key in analysis.varying)]
     blocks = [{key: [config[key]] for key in keys} for config in configs]
     for axis in sorted(keys, key=lambda key: {"seed": 0, "attack": 1, "rule": 2}.get(key, 3)):
         merged: dict[str, dict[str, list[Any]]] = {}
@@ -111,7 +89,9 @@ def as_toml(configs: Sequence[dict[str, Any]], plugins: Sequence[str], command: 
     head = f"# {' '.join(command.splitlines())}\n"
     if any(str(c.get(key)).startswith("<") for c in configs for key in ("data", "model")):
         head += "# Values in <> were Python objects: pass them to phalanx.compare with this file.\n"
-    parts = [head + tomli_w.dumps(written(blocks[0], shared))]
+    parts = [
+        head + tomli_w.dumps(written(blocks[0], shared) | (analysis.options() if analysis else {}))
+    ]
     return "\n".join(
         parts + [f"[[grid]]\n{tomli_w.dumps(grid)}" for grid in grids if len(grids) > 1]
     )

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -9,13 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 from matplotlib import colormaps, colors
 from matplotlib.figure import Figure
 
 from phalanx._core import atomic, plotting
-from phalanx._studies.report import audits, figures, formats
-from phalanx._studies.results import Comparison, Run
-from phalanx._studies.tables import Table, attack_label, backdoor_rows, cost_rows, entry, merit
+from phalanx._studies import listings
+from phalanx._studies.comparison import Comparison
+from phalanx._studies.report import audits, figures, formats, latex, paper, verdicts
+from phalanx._studies.report.methods import Methods
+from phalanx._studies.results import Run
+from phalanx._studies.tables import Table, attack_label, entry, merit
+from phalanx._studies.tables import figure as bare
 
 _DETAILED, _PANELS = 6, 9
 """Figures of single runs are drawn for this many tables, and for this many attacks in each."""
@@ -39,6 +45,7 @@ class _Gallery:
         figure.set_layout_engine("none")  # It is laid out already.
         image = base64.b64encode(plotting.rendered(figure, "svg")).decode()
         return {
+            "name": name,
             "caption": caption,
             "image": image,
             "file": path.name,
@@ -87,7 +94,7 @@ def _sweeps(comparison: Comparison, gallery: _Gallery) -> Iterator[dict[str, Any
     axes = {"byzantine": "attackers", "f": "f", "partition": "heterogeneity"}
     for setting in filter(varied.__contains__, axes):
         slices: dict[str, list[Run]] = {}
-        for run in comparison.runs:
+        for run in comparison._shown:
             rest = ", ".join(f"{k} = {run.config[k]}" for k in varied if k != setting)
             slices.setdefault(rest, []).append(run)
         lines = [s for s in slices.items() if len({run.config[setting] for run in s[1]}) > 1]
@@ -98,6 +105,11 @@ def _sweeps(comparison: Comparison, gallery: _Gallery) -> Iterator[dict[str, Any
             yield gallery.add(f"against-{axes[setting]}", caption, figures.sweep(runs, setting))
 
 
+def _breakable(name: str) -> Markup:
+    """A long spec may break after its joints."""
+    return Markup("<wbr>").join(re.split(r"(?<=[_+(,=])(?=[a-z])", name))
+
+
 def _shade(brightness: float) -> str:
     background = colors.to_hex(colormaps[plotting.SHADES](brightness))
     return f"background:{background};color:{'#fff' if brightness < 0.5 else '#000'}"
@@ -105,7 +117,7 @@ def _shade(brightness: float) -> str:
 
 def _sections(comparison: Comparison, found: Sequence[Table], gallery: _Gallery) -> Iterator[Any]:
     cells = list(zip(comparison.cells, comparison._groups(), strict=True))
-    costs = comparison.costs
+    costs, worst = comparison.costs, comparison.worst_cases
     for k, table in enumerate(found):
         groups = {
             (c["rule"], c["attack"]): runs for c, runs in cells if c["setting"] == table.setting
@@ -113,11 +125,22 @@ def _sections(comparison: Comparison, found: Sequence[Table], gallery: _Gallery)
         gallery.save("heat-map", figures.heat_map(table))  # The page has it as an HTML table.
         yield {
             "table": table,
-            "ranking": sorted(
-                filter(None, map(table.worst, table.rules)), key=lambda cell: -merit(cell)
+            "answer": verdicts.answer(table),
+            "ranking": table.ranking(),
+            "versus": listings.versus_rows(
+                table.cells.values(), [each for each in worst if each["setting"] == table.setting]
             ),
-            "backdoors": backdoor_rows(table.cells.values()),
-            "costs": cost_rows([each for each in costs if each["setting"] == table.setting]),
+            "fairness": listings.fairness_rows(table.cells.values()),
+            "clients_by": " or ".join(
+                {
+                    run.fairness["clients_by"]
+                    for runs in groups.values()
+                    for run in runs
+                    if run.fairness
+                }
+            ),
+            "backdoors": listings.backdoor_rows(table.cells.values()),
+            "costs": listings.cost_rows([c for c in costs if c["setting"] == table.setting]),
             "examples": {
                 a: runs[0] for (_, a), runs in reversed(groups.items()) if runs[0].example
             },
@@ -131,26 +154,47 @@ def _unmarked(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _for_a_paper(folder: Path, comparison: Comparison) -> None:
+    methods, written = Methods(comparison), set[Path]()
+    atomic.write(folder / "methods.tex", methods.paragraph)
+    atomic.write(folder / "references.bib", methods.bibliography)
+    compares = len({cell["rule"] for cell in comparison.cells}) > 1
+    with plotting.style(paper.STYLE):
+        for name, figure in paper.figures(comparison) if compares else ():
+            paths = (folder / f"{name}{f'-{k}' * (k > 1)}.pdf" for k in itertools.count(1))
+            path = next(path for path in paths if path not in written)
+            for own in (path, path.with_suffix(".svg")):
+                atomic.write(own, plotting.rendered(figure, own.suffix[1:]))
+                figure.set_layout_engine("none")
+                written.add(own)
+    for name, kind in itertools.product(("worst-case", "curves-*", "against-*"), ("pdf", "svg")):
+        for stale in set(folder.glob(f"{name}.{kind}")) - written:
+            with contextlib.suppress(OSError):
+                stale.unlink()
+
+
 def write(folder: Path, comparison: Comparison, study: dict[str, Any]) -> Path:
     found, gallery = comparison._tables(), _Gallery(folder / "figures")
-    planned = list(study.get("runs", {}).values()) or [
-        _unmarked(run.config) for run in comparison.runs
-    ]
-    toml = formats.as_toml(planned, plugins := study.get("plugins", []))
+    analysis, plugins = comparison._analysis, study.get("plugins", [])
+    planned = [analysis.placed(key, config) for key, config in study.get("runs", {}).items()]
+    planned = planned or [_unmarked(run.config) for run in comparison._shown]
+    toml = formats.as_toml(planned, plugins, analysis=analysis)
     atomic.write(folder / "table.csv", formats.as_csv(comparison.cells))
     atomic.write(folder / "table.md", "\n".join(map(formats.as_markdown, found)))
-    atomic.write(folder / "table.tex", "\n".join(map(formats.as_latex, found)))
+    atomic.write(folder / "table.tex", "\n".join(map(latex.as_latex, found)))
     atomic.write(folder / "reproduce.toml", toml)
     with plotting.style():
         sections = list(_sections(comparison, found, gallery))
         sweeps = list(_sweeps(comparison, gallery))
     gallery.sweep_up()
+    _for_a_paper(folder / "paper", comparison)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    environment.filters["breakable"] = _breakable
     runs = comparison.runs
     html = environment.get_template("report.html.j2").render(
         comparison=comparison,
@@ -168,6 +212,7 @@ def write(folder: Path, comparison: Comparison, study: dict[str, Any]) -> Path:
         environments=list({repr(run.environment): run.environment for run in runs}.values()),
         detailed=_DETAILED,
         entry=entry,
+        figure=bare,
         attack_label=attack_label,
         shade=_shade,
     )

@@ -1,0 +1,78 @@
+"""Tables for a paper. Every name stays plain text."""
+
+from phalanx._studies.report.verdicts import marks
+from phalanx._studies.tables import Table
+
+_SPECIAL = {char: "\\" + char for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+    "'": r"\textquotesingle{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\textasciigrave{}",
+    "-": "{-}",
+    "!": "{!}",
+    "±": r"$\pm$",
+    "↑": r"$\uparrow$",
+    "↓": r"$\downarrow$",
+    "\n": " ",
+}
+_LETTERS = set("ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿ")
+_STYLES = {"best": r"\textbf", "tied": r"\underline"}
+_WIDE = 5
+"""A table with more columns of figures spans both columns of a page."""
+
+
+def plain(text: str) -> str:
+    r"""A character that pdflatex has no glyph for is given by its number.
+
+    >>> print(plain("a_b 5% é 中"))
+    a\_b 5\% é U+4E2D
+    """
+
+    def written(char: str) -> str:
+        return char if " " <= char <= "~" or char in _LETTERS else f"U+{ord(char):04X}"
+
+    return "".join(_SPECIAL.get(char) or written(char) for char in text)
+
+
+def as_latex(table: Table) -> str:
+    header, *rows = (list(map(plain, row)) for row in table.rows())
+    columns = [[c for (_, a), c in table.cells.items() if a == attack] for attack in table.attacks]
+    whole = [] if table.gaps else [*columns, table.ranking()]  # A missing run may be the best.
+    used = set()
+    for place, column in enumerate(whole, 1):
+        for rule, mark in marks(column).items():
+            row = rows[table.rules.index(rule)]
+            row[place] = f"{_STYLES[mark]}{{{row[place]}}}"
+            used.add(mark)
+    notes = ["bold: the best of its column"] * ("best" in used)
+    notes += [
+        "underlined: not told from the best by a paired test at 5%, with Holm's correction"
+    ] * ("tied" in used)
+    caption = "; ".join(
+        filter(None, [f"Test {table.headline}", table.title, *notes, *table.footnotes])
+    )
+    kind = "table*" if len(header) - 1 > _WIDE else "table"
+    lines = [
+        r"% Needs \usepackage{booktabs}. With graphicx, a table that is too wide shrinks to fit.",
+        rf"\begin{{{kind}}}\centering",
+        r"\providecommand{\resizebox}[3]{#3}",
+        rf"\caption{{{plain(caption)}.}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{l{'c' * (len(header) - 1)}}}",
+        r"\toprule",
+        " & ".join(header) + r" \\",
+        r"\midrule",
+        *(" & ".join(row) + r" \\" for row in rows),
+        r"\bottomrule",
+        r"\end{tabular}}",
+        rf"\end{{{kind}}}",
+    ]
+    return "\n".join(lines) + "\n"

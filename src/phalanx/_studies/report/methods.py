@@ -1,0 +1,135 @@
+"""A methods paragraph with every setting and version, and the works that it cites."""
+
+import contextlib
+import tomllib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from phalanx._core import spec
+from phalanx._studies.analysis import TUNED
+from phalanx._studies.comparison import Comparison
+from phalanx._studies.own_code import hashed
+from phalanx._studies.report.latex import plain
+from phalanx._studies.scores import Score
+from phalanx.errors import PhalanxError
+
+Work = dict[str, Any]
+_TOLD = ("rule", "attack", "seed", "model")
+_NO_CODE = hashed([])[:6]
+"""The origin of a setting in which nothing is the user's own."""
+
+
+def works() -> dict[str, Work]:
+    """Each has `for`: the components that come from it, as setting:name."""
+    return tomllib.loads(Path(__file__).with_name("works.toml").read_text("utf-8"))
+
+
+class Methods:
+    def __init__(self, comparison: Comparison) -> None:
+        self.runs, self.analysis = comparison._shown, comparison._analysis
+        self.known, self.cited = works(), dict[str, Work]()
+        self.paragraph = "\n".join([*self._design(), *self._figures(), *self._settings()]) + "\n"
+
+    @property
+    def bibliography(self) -> str:
+        entries = ["% Check each entry against its publisher before you submit."]
+        for key, work in self.cited.items():
+            kind, field = (
+                ("article", "journal") if "journal" in work else ("inproceedings", "booktitle")
+            )
+            fields = {"author": work["author"], "title": f"{{{work['title']}}}", field: work[field]}
+            lines = [f"  {name} = {{{value}}}," for name, value in fields.items()]
+            entries.append("\n".join([f"@{kind}{{{key},", *lines, f"  year = {work['year']}", "}"]))
+        return "\n\n".join(entries) + "\n"
+
+    def _values(self, setting: str) -> list[Any]:
+        return list(
+            {repr(run.config.get(setting)): run.config.get(setting) for run in self.runs}.values()
+        )
+
+    def _named(self, setting: str, value: Any) -> str:
+        """With citations. A user's own component may have taken a built-in's name."""
+        names: list[str] = []
+        own = any(
+            run.origins.get(setting, _NO_CODE) != _NO_CODE
+            for run in self.runs
+            if run.config.get(setting) == value and setting != "data"
+        )
+        with contextlib.suppress(PhalanxError):
+            names = [f"{setting}:{call.name}" for call in spec.parse(str(value))]
+        found = {k: work for k, work in self.known.items() if set(names) & set(work["for"])}
+        if own and len(names) == 1:
+            found = {}
+        self.cited |= found
+        return _code(value) + (rf"~\cite{{{','.join(found)}}}" if found else "")
+
+    def _listed(self, setting: str, values: Iterable[Any] | None = None, word: str = "and") -> str:
+        return _joined([self._named(setting, v) for v in values or self._values(setting)], word)
+
+    def _design(self) -> Iterable[str]:
+        data = {(r.data["train"], r.data.get("validation", 0), r.data["test"]) for r in self.runs}
+        sizes = [
+            f"{a:,} training, {b:,} validation and {c:,} test rows" for a, b, c in sorted(data)
+        ]
+        attacks = [attack for attack in self._values("attack") if attack != "none"]
+        yield f"We trained {self._listed('model')} on {_joined(sizes, 'or')},"
+        yield f"with the aggregation of {self._listed('rule')},"
+        if attacks:
+            calm = ", and under none" * ("none" in self._values("attack"))
+            yield f"under the attacks {self._listed('attack', attacks)}{calm}."
+        else:
+            yield "under no attack."
+
+    def _figures(self) -> Iterable[str]:
+        analysis, seeds, headline = (
+            self.analysis,
+            self._values("seed"),
+            plain(self.runs[0].headline),
+        )
+        yield f"We report the test {headline} {Score.of(analysis.score).meaning},"
+        if len(seeds) == 1:
+            yield f"at the seed {seeds[0]}."
+        else:
+            yield f"as a mean over the seeds {_joined(list(map(str, seeds)))},"
+            yield r"with its 95\% Student interval."
+        if any(run.diverged for run in self.runs):
+            yield "A run that diverged is marked, and an accuracy then counts as chance."
+        if analysis.tune:
+            tried = [f"{_code(k)} among {self._listed(k, v)}" for k, v in analysis.tune.items()]
+            under = "under its worst attack" if analysis.tune_on == "worst" else "without an attack"
+            yield f"For each rule we chose {'; and '.join(tried)},"
+            yield f"by the mean validation {headline} {under}. The test rows had no part in that."
+        if analysis.baseline and len(seeds) > 1:
+            yield f"Differences from {_code(analysis.baseline)} are by Student's test,"
+            yield f"paired by seed, with {self._cite('holm1979', 'the correction of Holm')}"
+            yield "over all cells."
+
+    def _cite(self, key: str, text: str) -> str:
+        self.cited[key] = self.known[key]
+        return rf"{text}~\cite{{{key}}}"
+
+    def _settings(self) -> Iterable[str]:
+        given = {name: self._values(name) for name in self.runs[0].config if name not in _TOLD}
+        shown = [
+            f"{_code(name)}: " + ("tuned" if values == [TUNED] else self._listed(name, word="or"))
+            for name, values in given.items()
+            if values != [None]
+        ]
+        yield "The settings were " + ";\n".join(shown) + "."
+        yield "Parameters that a name leaves out had the defaults of this version of Phalanx."
+        for environment in {repr(run.environment): run.environment for run in self.runs}.values():
+            facts = ", ".join(f"{name} {value}" for name, value in environment.items())
+            yield f"Runs were computed with {plain(facts)}."
+
+
+def _code(value: Any) -> str:
+    """It may break at its commas and joints."""
+    text = plain(str(value))
+    for joint in (r"\_", "+", "(", "/"):
+        text = text.replace(joint, joint + r"\allowbreak{}")
+    return rf"\texttt{{{text}}}"
+
+
+def _joined(items: Sequence[str], word: str = "and") -> str:
+    return f" {word} ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

@@ -1,0 +1,133 @@
+"""Figures of one column's width. Lines differ in marker and dash, so they are legible in grey."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from phalanx._core.plotting import SHADES, pens, wrapped
+from phalanx._studies.comparison import Comparison
+from phalanx._studies.paired import interval
+from phalanx._studies.report.figures import by_round, heterogeneity
+from phalanx._studies.results import Run
+from phalanx._studies.tables import BOUNDED, Cell, Table, attack_label, figure, merit
+
+WIDTH = 3.3
+"""In inches. It fits the columns of the IEEE, ACM, ICML and USENIX styles to within a tenth."""
+STYLE: Any = {"font.size": 7.5, "axes.titlesize": 7.5, "lines.linewidth": 1.0}
+_MOST = 6
+Series = Mapping[str, Mapping[Any, Sequence[float]]]
+"""For each rule and each x, the seeds' figures."""
+
+
+def figures(comparison: Comparison) -> Iterator[tuple[str, Figure]]:
+    """With the names of their files. Curves are for the first table's strongest attacks."""
+    tables = [table for table in comparison._tables() if table.cells]
+    cells = list(zip(comparison.cells, comparison._groups(), strict=True))
+    first = tables[0]
+    yield "worst-case", _heat_map(tables)
+    harm = {c["attack"]: merit(c) for c in sorted(first.cells.values(), key=merit, reverse=True)}
+    for attack in sorted(harm, key=harm.__getitem__)[:_MOST]:
+        own = [
+            (c, runs) for c, runs in cells if (c["setting"], c["attack"]) == (first.setting, attack)
+        ]
+        series = {cell["rule"]: by_round(runs, first.headline) for cell, runs in own}
+        name = re.sub(r"[^a-z0-9]+", "-", attack.lower()).strip("-")[:40]
+        title = ", ".join(filter(None, [attack_label(attack), first.title]))
+        drawn = _lines(first, series, "round", f"test {first.headline}", title)
+        drawn.axes[0].xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        yield f"curves-{name}", drawn
+    runs = {repr(cell["setting"]): own for cell, own in cells}
+    for setting in ("byzantine", "partition"):
+        yield from _sweeps(tables, setting, runs)
+
+
+def _sweeps(
+    tables: Sequence[Table], setting: str, runs: Mapping[str, Sequence[Run]]
+) -> Iterator[tuple[str, Figure]]:
+    slices: dict[str, list[Table]] = {}
+    for table in (table for table in tables if setting in table.setting):
+        rest = ", ".join(f"{k} = {v}" for k, v in table.setting.items() if k != setting)
+        slices.setdefault(rest, []).append(table)
+    for rest, own in [each for each in slices.items() if len(each[1]) > 1][:_MOST]:
+        series: dict[str, dict[float, Sequence[float]]] = {}
+        for table in own:
+            seeds = runs[repr(table.setting)]
+            x = seeds[0].config["byzantine"] / seeds[0].config["clients"]
+            x = float(np.mean(list(map(heterogeneity, seeds)))) if setting == "partition" else x
+            for cell in filter(None, map(table.worst, table.rules)):
+                series.setdefault(cell["rule"], {})[x] = [
+                    np.nan if v is None else v for v in cell["runs"]
+                ]
+        name, label = "attackers", "share of attackers"
+        if setting == "partition":
+            name, label = "heterogeneity", "heterogeneity (total variation of clients' labels)"
+        drawn = _lines(own[0], series, label, f"worst-case test {own[0].headline}", rest)
+        if setting == "byzantine":
+            drawn.axes[0].xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+            drawn.axes[0].set_xticks(sorted({x for points in series.values() for x in points}))
+        yield f"against-{name}", drawn
+
+
+def _lines(table: Table, series: Series, x_label: str, y_label: str, title: str) -> Figure:
+    """Means over the seeds, in bands of their 95% intervals."""
+    labels = {rule: wrapped(rule, 24) for rule in table.rules if series.get(rule)}
+    lines = sum(label.count("\n") + 1 for label in labels.values())
+    drawn = Figure((WIDTH, 2.1 + 0.075 * lines), layout="constrained")
+    axes = drawn.subplots()
+    for rule, pen in zip(table.rules, pens(distinct=True), strict=False):
+        if points := series.get(rule):
+            x = sorted(points)
+            mean = np.array([np.mean(points[key]) for key in x])
+            finite = (points[key] if np.isfinite(points[key]).all() else () for key in x)
+            half = np.array([interval(values) or 0.0 for values in finite])
+            axes.fill_between(x, mean - half, mean + half, color=pen["color"], alpha=0.13, lw=0)
+            axes.plot(x, mean, markevery=max(1, len(x) // 8), **pen)
+    axes.set(xlabel=x_label, ylabel=y_label, title=wrapped(title, 50))
+    if table.headline in BOUNDED:
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, 0.0) if high > 0 else low, min(high, 1.02))
+    drawn.legend(axes.lines, labels.values(), loc="outside lower center", ncols=2, handlelength=3)
+    return drawn
+
+
+def _heat_map(tables: Sequence[Table]) -> Figure:
+    """Each rule's worst case in each setting; or, where there is one setting, beside its cells."""
+    first, grid = tables[0], dict[str, dict[str, Cell | None]]()
+    rules = list(
+        dict.fromkeys(
+            [*(c["rule"] for c in first.ranking()), *(r for t in tables for r in t.rules)]
+        )
+    )
+    if len(tables) == 1:
+        grid = {attack_label(a): {r: first.cells.get((r, a)) for r in rules} for a in first.attacks}
+    for table in tables[:12]:
+        grid[table.title or "worst case"] = {rule: table.worst(rule) for rule in table.rules}
+    cells = [[column.get(rule) for column in grid.values()] for rule in rules]
+    whole = Table(
+        {}, {(str(k), ""): c for k, c in enumerate(c for row in cells for c in row if c)}, []
+    )
+    values = np.array(
+        [[whole.brightness(cell) if cell else np.nan for cell in row] for row in cells]
+    )
+    names = [wrapped(name, 24) for name in grid]
+    longest = max(len(line) for name in names for line in name.splitlines())
+    drawn = Figure((WIDTH, 0.45 + 0.055 * longest + 0.23 * len(rules)), layout="constrained")
+    axes, crowded = drawn.subplots(), len(grid) > 6
+    axes.imshow(values, cmap=SHADES, vmin=0, vmax=1, aspect="auto")
+    for (i, j), value in np.ndenumerate(values):
+        text = figure(cell) if (cell := cells[i][j]) else "-"
+        if cell and cell["headline"] == "accuracy" and len(grid) > 4:
+            text = f"{100 * cell['accuracy']:.0f}"
+        colour = "white" if value < 0.5 else "black"
+        axes.text(j, i, text, ha="center", va="center", color=colour, size=6.5 if crowded else 7.5)
+    axes.set_xticks(range(len(grid)), names, rotation=90)
+    axes.set_yticks(range(len(rules)), [wrapped(rule, 22) for rule in rules])
+    unit = ", %" * (first.headline == "accuracy" and len(grid) > 4)
+    axes.set_title("worst-case " * (len(tables) > 1) + f"test {first.headline}{unit}")
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)
+    return drawn
