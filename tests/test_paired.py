@@ -68,6 +68,10 @@ def test_pairing_finds_what_the_seeds_spread_hides():
     assert verdicts.marks([result.cells[0], same]) == {"r0": "best", "r2": "best"}
 
 
+def test_two_seeds_that_each_win_one_row_are_no_proof():
+    assert study(np.array([[[0.9, 0.8]], [[0.925, 0.825]]])).cells[1]["versus"]["p"] == 0.5
+
+
 def test_one_seed_claims_nothing():
     with pytest.warns(phalanx.PhalanxWarning, match="one seed"):
         result = phalanx.compare(model="linear", rounds=2, attack="noise", baseline="mean")

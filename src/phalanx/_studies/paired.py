@@ -40,7 +40,9 @@ def _p(gaps: Sequence[float]) -> float | None:
     from scipy.special import stdtr
 
     mean, error = abs(statistics.fmean(gaps)), _error(gaps)
-    return float(2 * stdtr(len(gaps) - 1, -mean / error)) if error else float(not mean)
+    if error <= 1e-12 * mean:  # Counts of test rows often tie. Only the signs then say anything.
+        return 2.0 ** (1 - len(gaps)) if mean else 1.0
+    return float(2 * stdtr(len(gaps) - 1, -mean / error))
 
 
 def corrected(family: Sequence[dict[str, Any]]) -> None:

@@ -64,7 +64,7 @@ def as_latex(table: Table) -> str:
         r"% Needs \usepackage{booktabs}. With graphicx, a table that is too wide shrinks to fit.",
         rf"\begin{{{kind}}}\centering",
         r"\providecommand{\resizebox}[3]{#3}",
-        rf"\caption{{{plain(caption)}.}}",
+        rf"\caption{{{plain(caption)}.}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'c' * (len(header) - 1)}}}",
         r"\toprule",

@@ -107,12 +107,13 @@ def _sweeps(comparison: Comparison, gallery: _Gallery) -> Iterator[dict[str, Any
 
 def _breakable(name: str) -> Markup:
     """A long spec may break after its joints."""
-    return Markup("<wbr>").join(re.split(r"(?<=[_+(,=])(?=[a-z])", name))
+    return Markup("<wbr>").join(re.split(r"(?<=[_+])(?=[a-z])|(?=\([a-z])", name))
 
 
 def _shade(brightness: float) -> str:
-    background = colors.to_hex(colormaps[plotting.SHADES](brightness))
-    return f"background:{background};color:{'#fff' if brightness < 0.5 else '#000'}"
+    """Pale, so that black figures read on every cell."""
+    tint = [(1 + part) / 2 for part in colormaps[plotting.SHADES](brightness)[:3]]
+    return f"background:{colors.to_hex((tint[0], tint[1], tint[2]))}"
 
 
 def _sections(comparison: Comparison, found: Sequence[Table], gallery: _Gallery) -> Iterator[Any]:

@@ -16,9 +16,11 @@ from phalanx._studies.results import Run
 from phalanx._studies.tables import BOUNDED, Cell, Table, attack_label, figure, merit
 
 WIDTH = 3.3
-"""In inches. It fits the columns of the IEEE, ACM, ICML and USENIX styles to within a tenth."""
+"""In inches: about one column of a two-column page."""
 STYLE: Any = {"font.size": 7.5, "axes.titlesize": 7.5, "lines.linewidth": 1.0}
 _MOST = 6
+_LEAST_RANGE = 0.3
+"""Shades span the figures, but no less than this, or noise would look like a finding."""
 Series = Mapping[str, Mapping[Any, Sequence[float]]]
 """For each rule and each x, the seeds' figures."""
 
@@ -105,7 +107,9 @@ def _heat_map(tables: Sequence[Table]) -> Figure:
     if len(tables) == 1:
         grid = {attack_label(a): {r: first.cells.get((r, a)) for r in rules} for a in first.attacks}
     for table in tables[:12]:
-        grid[table.title or "worst case"] = {rule: table.worst(rule) for rule in table.rules}
+        grid[", ".join(map(str, table.setting.values())) or "worst case"] = {
+            rule: table.worst(rule) for rule in table.rules
+        }
     cells = [[column.get(rule) for column in grid.values()] for rule in rules]
     whole = Table(
         {}, {(str(k), ""): c for k, c in enumerate(c for row in cells for c in row if c)}, []
@@ -115,9 +119,12 @@ def _heat_map(tables: Sequence[Table]) -> Figure:
     )
     names = [wrapped(name, 24) for name in grid]
     longest = max(len(line) for name in names for line in name.splitlines())
-    drawn = Figure((WIDTH, 0.45 + 0.055 * longest + 0.23 * len(rules)), layout="constrained")
+    drawn = Figure((WIDTH, 0.6 + 0.055 * longest + 0.23 * len(rules)), layout="constrained")
     axes, crowded = drawn.subplots(), len(grid) > 6
+    low, high = np.nanmin([*values.flat, 1.0]), np.nanmax([*values.flat, 0.0])
+    values = (values - high) / max(high - low, _LEAST_RANGE) + 1
     axes.imshow(values, cmap=SHADES, vmin=0, vmax=1, aspect="auto")
+    axes.set_xlabel(", ".join(first.setting))
     for (i, j), value in np.ndenumerate(values):
         text = figure(cell) if (cell := cells[i][j]) else "-"
         if cell and cell["headline"] == "accuracy" and len(grid) > 4:
