@@ -63,7 +63,7 @@ def test_pairing_finds_what_the_seeds_spread_hides():
     result = study(np.array([[seeds], [seeds + 0.01 + 1e-3 * np.arange(5)], [seeds]]))
     _, better, same = result.cells
     assert better["interval"] > 0.02 and better["versus"]["p"] < 0.001
-    assert same["versus"]["p"] == 1 and str(result).count("↑") == 2  # With the footnote's.
+    assert same["versus"]["p"] == 1 and str(result).count("↑") == 3  # Its worst, and a note.
     assert verdicts.marks(result.cells) == {"r1": "best"}
     assert verdicts.marks([result.cells[0], same]) == {"r0": "best", "r2": "best"}
 

@@ -49,7 +49,7 @@ def test_it_all_compiles_under_pdflatex(folder, packages):
 
 
 def test_the_table_marks_the_best_and_its_ties(folder):
-    first = (folder / "table.tex").read_text("utf-8").split(r"\end{table}")[0]
+    first = (folder / "table.tex").read_text("utf-8").split(r"\end{table")[0]
     rows = [line for line in first.splitlines() if line.endswith(r"\\")][1:]
     assert len(rows) == 5 and "textbf" not in rows[0] and r"\textbf" in first
     assert len({row.split(" & ", 1)[1] for row in rows[2:]}) == 1  # They are all the median.

@@ -34,7 +34,8 @@ def comparison(result: "Comparison") -> None:
             worst = [cell for cell in result.worst_cases if cell["setting"] == table.setting]
             if rows := versus_rows(table.cells.values(), worst):
                 title = ", ".join(filter(None, [f"Against {table.baseline}", table.title]))
-                print("\n".join(["", title, *aligned(rows)]))
+                note = "Each interval stands alone, but p allows for how many tests there are."
+                print("\n".join(["", title, *aligned(rows), note]))
         for table in result._tables() if any(each.backdoor for each in result.runs) else ():
             if rows := cost_rows([c for c in result.costs if c["setting"] == table.setting]):
                 title = ", ".join(filter(None, ["Without an attack, against mean", table.title]))

@@ -62,10 +62,7 @@ class Comparison:
     def worst_cases(self) -> list[dict[str, Any]]:
         """Each rule's worst cell, for each `setting`; none while one of its runs is missing. Its
         `versus` is against the baseline's worst cell."""
-        worst = (table.worst(rule) for table in self._tables() for rule in table.rules)
-        found = [{k: v for k, v in cell.items() if k != "versus"} for cell in worst if cell]
-        compare_with(self._analysis.baseline, found, ["setting"])
-        return found
+        return _worst_cases(self._tables(), self._analysis.baseline)
 
     @property
     def costs(self) -> list[dict[str, Any]]:
@@ -107,7 +104,11 @@ class Comparison:
         gaps = [({k: c.get(k) for k in varied}, c["rule"], c["attack"]) for c in self.missing]
         analysis = self._analysis
         score = None if analysis.score == "final" else Score.of(analysis.score).meaning
-        return tables(self.cells, gaps, score, analysis.baseline)
+        found = tables(self.cells, gaps, score, analysis.baseline)
+        for cell in _worst_cases(found, analysis.baseline) if analysis.baseline else ():
+            for table in (t for t in found if t.setting == cell["setting"] and "versus" in cell):
+                table.worst_versus[cell["rule"]] = cell["versus"]
+        return found
 
     def _varied(self) -> list[str]:
         """The settings that differ between runs, apart from those that only follow from others."""
@@ -126,3 +127,10 @@ class Comparison:
             if name in varied and settings(others) == settings(varied):
                 varied = others
         return varied
+
+
+def _worst_cases(found: list[Table], baseline: str | None) -> list[dict[str, Any]]:
+    worst = (table.worst(rule) for table in found for rule in table.rules)
+    own = [{k: v for k, v in cell.items() if k != "versus"} for cell in worst if cell]
+    compare_with(baseline, own, ["setting"])
+    return own

@@ -118,7 +118,7 @@ class Store:
         """Note which runs were last asked for, so that a partial study can be reported."""
         if self.study().get("runs", {}).keys() - planned.keys():
             logging.getLogger("phalanx").info(
-                f"The report in {self.folder} will describe this study alone. Earlier runs are "
+                f"The report and the paper's files in {self.folder} will be of this study alone. Earlier runs are "
                 f"kept: phalanx report {self.folder} --all"
             )
         content = {"runs": planned, "plugins": plugins, "analysis": asdict(analysis)}
@@ -179,5 +179,10 @@ def _completed(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_results(folder: str | os.PathLike[str], histories: bool = False) -> "pandas.DataFrame":
-    """Every finished run in a folder that `out` named, as `Comparison.to_pandas` gives them."""
-    return Store(folder).comparison().to_pandas(histories)
+    """Every finished run in a folder that `out` named, as `Comparison.to_pandas` gives them.
+    `in_table` is false for tuning's losers, and for the runs of earlier studies."""
+    store = Store(folder)
+    found = store.comparison().to_pandas(histories)
+    if len(found):
+        found["in_table"] = found["fingerprint"].isin(list(store.study().get("runs", ())))
+    return found

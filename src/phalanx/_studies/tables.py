@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rich.cells import cell_len
@@ -26,6 +26,8 @@ class Table:
     score: str | None = None
     """Which evaluations it shows, unless that is the last."""
     baseline: str | None = None
+    worst_versus: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Each rule's worst case against the baseline's."""
 
     @property
     def title(self) -> str:
@@ -76,6 +78,10 @@ class Table:
         whole = all(name != rule for name, _ in self.gaps)
         return min(own, key=merit) if whole else None
 
+    def worst_text(self, rule: str) -> str:
+        cell = self.worst(rule)
+        return figure(cell) + _arrow(self.worst_versus.get(rule), cell) if cell else "?"
+
     def ranking(self) -> list[Cell]:
         """Each rule's worst cell, the best first."""
         return sorted(filter(None, map(self.worst, self.rules)), key=lambda cell: -merit(cell))
@@ -98,8 +104,7 @@ class Table:
         """The header, then a row for each rule."""
         rows = [["rule", *map(attack_label, self.attacks), "worst case"]]
         for rule in self.rules:
-            worst, entries = self.worst(rule), [self.text(rule, a) for a in self.attacks]
-            rows.append([rule, *entries, figure(worst) if worst else "?"])
+            rows.append([rule, *(self.text(rule, a) for a in self.attacks), self.worst_text(rule)])
         if any(tuned := list(map(self.tuned, self.rules))):
             rows = [[*row, text] for row, text in zip(rows, ["tuned", *tuned], strict=True)]
         return rows
@@ -150,14 +155,19 @@ def figure(cell: Cell) -> str:
     return number(cell[cell["headline"]], cell["headline"])
 
 
+def _arrow(versus: Any, cell: Cell) -> str:
+    if not differs(versus):
+        return ""
+    return " ↑" if (versus["difference"] > 0) == cell["higher_is_better"] else " ↓"
+
+
 def entry(cell: Cell | None) -> str:
     if cell is None:
         return "-"
     text = figure(cell) + ("*" if cell["diverged"] else "")
     if cell["interval"] is not None:
         text += f" ± {number(cell['interval'], cell['headline'])}"
-    if differs(cell.get("versus")):
-        text += " ↑" if (cell["versus"]["difference"] > 0) == cell["higher_is_better"] else " ↓"
+    text += _arrow(cell.get("versus"), cell)
     successes = [cell.get(name) for name in ("backdoor_success", "clean_success")]
     shown = "/".join(f"{value:.2f}" for value in successes if value is not None)
     return f"{text} ({shown})" if shown else text

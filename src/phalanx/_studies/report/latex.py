@@ -1,7 +1,7 @@
 """Tables for a paper. Every name stays plain text."""
 
 from phalanx._studies.report.verdicts import marks
-from phalanx._studies.tables import Table
+from phalanx._studies.tables import Table, aligned
 
 _SPECIAL = {char: "\\" + char for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
@@ -24,9 +24,10 @@ _SPECIAL = {char: "\\" + char for char in "&%$#_{}"} | {
     "\n": " ",
 }
 _LETTERS = set("ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿ")
+_DAGGER = r"$^\dagger$"
 _STYLES = {"best": r"\textbf", "tied": r"\underline"}
-_WIDE = 5
-"""A table with more columns of figures spans both columns of a page."""
+_WIDE = 60
+"""A table of more characters across spans both columns of a page."""
 
 
 def plain(text: str) -> str:
@@ -42,8 +43,10 @@ def plain(text: str) -> str:
     return "".join(_SPECIAL.get(char) or written(char) for char in text)
 
 
-def as_latex(table: Table) -> str:
+def as_latex(table: Table, number: int = 1) -> str:
     header, *rows = (list(map(plain, row)) for row in table.rows())
+    for row in rows if header[-1] == "tuned" else ():  # In print, 30! is a factorial.
+        row[-1] = row[-1].replace(_SPECIAL["!"], _DAGGER)
     columns = [[c for (_, a), c in table.cells.items() if a == attack] for attack in table.attacks]
     whole = [] if table.gaps else [*columns, table.ranking()]  # A missing run may be the best.
     used = set()
@@ -59,12 +62,13 @@ def as_latex(table: Table) -> str:
     caption = "; ".join(
         filter(None, [f"Test {table.headline}", table.title, *notes, *table.footnotes])
     )
-    kind = "table*" if len(header) - 1 > _WIDE else "table"
+    caption = plain(caption).replace(f"; {_SPECIAL['!']} ", f"; {_DAGGER} ")
+    kind = "table*" if len(aligned(table.rows())[1]) > _WIDE else "table"
     lines = [
         r"% Needs \usepackage{booktabs}. With graphicx, a table that is too wide shrinks to fit.",
         rf"\begin{{{kind}}}\centering",
         r"\providecommand{\resizebox}[3]{#3}",
-        rf"\caption{{{plain(caption)}.}}\smallskip",
+        rf"\caption{{{caption}.}}\label{{tab:phalanx-{number}}}\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{l{'c' * (len(header) - 1)}}}",
         r"\toprule",

@@ -16,6 +16,10 @@ from phalanx.errors import PhalanxError
 
 Work = dict[str, Any]
 _TOLD = ("rule", "attack", "seed", "model")
+_ONLY_FOR = {
+    "text": ("tokens", "length", "vocabulary_size", "min_frequency"),
+    "image": ("pad", "augment"),
+}
 _NO_CODE = hashed([])[:6]
 """The origin of a setting in which nothing is the user's own."""
 
@@ -110,14 +114,19 @@ class Methods:
         return rf"{text}~\cite{{{key}}}"
 
     def _settings(self) -> Iterable[str]:
-        given = {name: self._values(name) for name in self.runs[0].config if name not in _TOLD}
+        kinds = {run.data["kind"] for run in self.runs}
+        idle = [name for kind, names in _ONLY_FOR.items() if kind not in kinds for name in names]
+        given = {k: self._values(k) for k in self.runs[0].config if k not in (*_TOLD, *idle)}
         shown = [
             f"{_code(name)}: " + ("tuned" if values == [TUNED] else self._listed(name, word="or"))
             for name, values in given.items()
             if values != [None]
         ]
         yield "The settings were " + ";\n".join(shown) + "."
-        yield "Parameters that a name leaves out had the defaults of this version of Phalanx."
+        yield "Parameters that a name leaves out had their defaults."
+        if notes := self.runs[0].data["notes"]:
+            yield "In the first run, the data was read as follows."
+            yield from map(plain, notes)
         for environment in {repr(run.environment): run.environment for run in self.runs}.values():
             facts = ", ".join(f"{name} {value}" for name, value in environment.items())
             yield f"Runs were computed with {plain(facts)}."

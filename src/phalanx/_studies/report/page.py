@@ -21,7 +21,6 @@ from phalanx._studies.report import audits, figures, formats, latex, paper, verd
 from phalanx._studies.report.methods import Methods
 from phalanx._studies.results import Run
 from phalanx._studies.tables import Table, attack_label, entry, merit
-from phalanx._studies.tables import figure as bare
 
 _DETAILED, _PANELS = 6, 9
 """Figures of single runs are drawn for this many tables, and for this many attacks in each."""
@@ -182,7 +181,7 @@ def write(folder: Path, comparison: Comparison, study: dict[str, Any]) -> Path:
     toml = formats.as_toml(planned, plugins, analysis=analysis)
     atomic.write(folder / "table.csv", formats.as_csv(comparison.cells))
     atomic.write(folder / "table.md", "\n".join(map(formats.as_markdown, found)))
-    atomic.write(folder / "table.tex", "\n".join(map(latex.as_latex, found)))
+    atomic.write(folder / "table.tex", "\n".join(map(latex.as_latex, found, itertools.count(1))))
     atomic.write(folder / "reproduce.toml", toml)
     with plotting.style():
         sections = list(_sections(comparison, found, gallery))
@@ -213,7 +212,6 @@ def write(folder: Path, comparison: Comparison, study: dict[str, Any]) -> Path:
         environments=list({repr(run.environment): run.environment for run in runs}.values()),
         detailed=_DETAILED,
         entry=entry,
-        figure=bare,
         attack_label=attack_label,
         shade=_shade,
     )

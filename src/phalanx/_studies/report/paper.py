@@ -99,11 +99,9 @@ def _lines(table: Table, series: Series, x_label: str, y_label: str, title: str)
 def _heat_map(tables: Sequence[Table]) -> Figure:
     """Each rule's worst case in each setting; or, where there is one setting, beside its cells."""
     first, grid = tables[0], dict[str, dict[str, Cell | None]]()
-    rules = list(
-        dict.fromkeys(
-            [*(c["rule"] for c in first.ranking()), *(r for t in tables for r in t.rules)]
-        )
-    )
+    worst = sorted((cell for table in tables for cell in table.ranking()), key=merit)
+    ranked = list(dict.fromkeys(cell["rule"] for cell in worst))[::-1]
+    rules = list(dict.fromkeys([*ranked, *(rule for table in tables for rule in table.rules)]))
     if len(tables) == 1:
         grid = {attack_label(a): {r: first.cells.get((r, a)) for r in rules} for a in first.attacks}
     for table in tables[:12]:
@@ -131,7 +129,7 @@ def _heat_map(tables: Sequence[Table]) -> Figure:
             text = f"{100 * cell['accuracy']:.0f}"
         colour = "white" if value < 0.5 else "black"
         axes.text(j, i, text, ha="center", va="center", color=colour, size=6.5 if crowded else 7.5)
-    axes.set_xticks(range(len(grid)), names, rotation=90)
+    axes.set_xticks(range(len(grid)), names, rotation=90 * (longest * len(grid) > 24))
     axes.set_yticks(range(len(rules)), [wrapped(rule, 22) for rule in rules])
     unit = ", %" * (first.headline == "accuracy" and len(grid) > 4)
     axes.set_title("worst-case " * (len(tables) > 1) + f"test {first.headline}{unit}")
