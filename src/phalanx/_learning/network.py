@@ -1,5 +1,6 @@
 """A model as the simulator trains it: a module, and its weights as one vector."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -25,13 +26,19 @@ class Weights(NamedTuple):
 
 
 class Network:
-    """It holds no weights but the first, and frozen parameters, which stay in the module."""
+    """It holds no weights but the first, and what stays in the module: frozen parameters, and
+    buffers that are not finite, such as attention masks."""
 
     def __init__(self, module: nn.Module, device: torch.device, prepare: Preparation) -> None:
         self.module, self.device = module.float().to(device), device
         saved = module.state_dict().keys()
         trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         buffers = {name: b for name, b in module.named_buffers() if name in saved}
+        self._masks = {
+            name: buffers.pop(name).clone()
+            for name, b in list(buffers.items())
+            if b.is_floating_point() and not b.isfinite().all()
+        }
         floats = trained | {name: b for name, b in buffers.items() if b.is_floating_point()}
         if not trained:
             raise PhalanxError("The model has no trainable parameters.")
@@ -52,6 +59,23 @@ class Network:
 
     def tensors(self, weights: Weights) -> dict[str, Tensor]:
         return self.views(weights.flat) | weights.counters
+
+    def check_masks(self) -> None:
+        """After a trial in training mode."""
+        for name, before in self._masks.items():
+            if not torch.equal(self.module.get_buffer(name).nan_to_num(), before.nan_to_num()):
+                raise PhalanxError(
+                    f"The model changes its buffer {name}, which starts with infinity or NaN and "
+                    "so cannot be aggregated. Start it at finite values."
+                )
+
+    @cached_property
+    def maybe_constant(self) -> list[slice]:
+        """The columns of each float buffer that is not a running statistic."""
+        buffers = (layer for layer in self.layout._layers if layer.name not in self.trained)
+        return [
+            own.columns for own in buffers if not own.name.endswith(("running_mean", "running_var"))
+        ]
 
     def keep_variances_positive(self, flat: Tensor) -> None:
         for name, view in self.views(flat).items() if self.buffered else ():

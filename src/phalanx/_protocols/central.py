@@ -36,7 +36,7 @@ class Central:
 
         state, sent, found, verdict = judged
         if verdict.aggregate is not None:
-            state = server.apply(verdict, counters, state)
+            state = server.apply(verdict, clean, counters, state)
             state = server.restart_if_flagged(verdict, state)
 
         return setting.close_round(state), replace(

@@ -96,10 +96,15 @@ class Server:
         found = outcome.state, outcome.measurements
         return Verdict(sound, bad, influence, aggregate, *found, nobody)
 
-    def apply(self, verdict: Verdict, counters: dict[str, Tensor], state: State) -> State:
-        """Counters take the cohort's median."""
+    def apply(
+        self, verdict: Verdict, clean: Stack, counters: dict[str, Tensor], state: State
+    ) -> State:
+        """Counters take the cohort's median. A buffer that no client's training has changed is a
+        constant, which neither noise nor an attack moves."""
         config, network = self.config, self.setting.network
         change = arrays.to_tensor(verdict.aggregate).to(state.weights.dtype, copy=True)
+        for columns in network.maybe_constant:
+            change[columns] *= bool(clean.columns(columns).norms().any())
         step = change[: network.size]
         direction = self.plan.server_optimiser.direction(step, state.moments, config)
         torch.mul(direction, config.server_lr or 1.0, out=step)

@@ -118,6 +118,7 @@ def new_training(plan: Plan, network: Network, feed: Feed) -> tuple[LocalTrainin
     engine, reason = _fitted(
         feed, lambda: engines.choose(network, objective, trial, classes, plan.config.batched)
     )
+    network.check_masks()
     outputs, activations = _traced(network, x)
     if objective.headline is not None:
         known = ["loss", *objective._measure(outputs, trial.y[0], plan.data)]

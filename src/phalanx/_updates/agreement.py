@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from phalanx._core import arrays
-from phalanx._core.arrays import FLOAT32, DType
-from phalanx._updates.layout import Layout, Slot, find_ties, same_values
+from phalanx._core.arrays import FLOAT32, Array, DType
+from phalanx._updates.layout import Layout, Slot, find_ties, flat, same_values
 from phalanx._updates.tree import MAX_NODES, Leaf, Node, Path, order
 
 T = TypeVar("T")
+_SCAN = 1 << 20
 Parts = tuple[dict[Path, Leaf], Node | None]
 
 
@@ -55,7 +56,26 @@ def from_base(base: Parts, clients: Sequence[Parts], reference: Parts | None = N
     outline = _outline(leaves)
     peers = [own for own, _ in clients if _outline(own) == outline]
     slots = [Slot.of(*item) for item in leaves.items()]
-    return Layout(slots, node, _ties([leaves], peers, reference), leaves)
+    floats = [slot.path for slot in slots if arrays.is_float(slot.dtype) and slot.size]
+    masks = [
+        path
+        for path in floats
+        if _is_mask(leaves[path].array)
+        and any(same_values(own[path].array, leaves[path].array) for own in peers)
+    ]
+    masks = masks if len(masks) < len(floats) else []
+    return Layout(slots, node, _ties([leaves], peers, reference), leaves, constants=masks)
+
+
+def _is_mask(array: Array) -> bool:
+    """Whether it holds infinity, and no NaN."""
+    values, found = flat(array), False
+    for lo in range(0, len(values), _SCAN):
+        if not arrays.all_finite(part := values[lo : lo + _SCAN]):
+            if (part != part).any():
+                return False
+            found = True
+    return found
 
 
 def from_clients(clients: Sequence[Parts], f: int, reference: Parts | None) -> Layout | None:

@@ -15,7 +15,7 @@ from phalanx._core.arrays import FLOAT32, FLOAT64, Array, DType
 from phalanx._updates import agreement
 from phalanx._updates import tree as trees
 from phalanx._updates.agreement import Parts
-from phalanx._updates.layout import Layout, Slot
+from phalanx._updates.layout import Layout, Slot, copied
 from phalanx._updates.screening import FirstRead, sound_rows
 from phalanx._updates.stack import Stack, as_matrix
 from phalanx._updates.tree import BadUpdateError, Path, label
@@ -169,6 +169,9 @@ class Intake:
             rows = [self.own.get("reference") or self.own["base"]]
         medians = {}
         for slot in self.layout._buffers:
+            if slot.path in self.layout._constants:
+                medians[slot.path] = copied(self.layout._defaults[slot.path][:])
+                continue
             values = [arrays.to_host(row[slot.path][:]) for row in rows]
             medians[slot.path] = np.sort(values, axis=0)[(len(rows) - 1) // 2].copy()
         return medians

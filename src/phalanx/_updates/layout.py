@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -58,6 +58,7 @@ class Layout:
         ties: Mapping[Path, Path],
         template: Mapping[Path, Leaf],
         order: Literal["name", "given"] = "name",
+        constants: Collection[Path] = (),
     ) -> None:
         self._node, self._ties = node, ties
         self._slots = {slot.path: slot for slot in slots}
@@ -70,8 +71,11 @@ class Layout:
         elif order != "given":
             raise unknown("order", order, ("name", "given"))
         self._integral = not any(arrays.is_float(slot.dtype) and slot.size for slot in own)
-        self._vector = [s for s in own if self._integral or arrays.is_float(s.dtype)]
-        self._buffers = [s for s in own if not (self._integral or arrays.is_float(s.dtype))]
+        self._constants = {path: template[path].array for path in constants}
+        """Float leaves that every update must hold as they are here. They count as buffers."""
+        moving = {s.path for s in own if self._integral or arrays.is_float(s.dtype)} - {*constants}
+        self._vector = [slot for slot in own if slot.path in moving]
+        self._buffers = [slot for slot in own if slot.path not in moving]
         self._defaults = {slot.path: flat(template[slot.path].array) for slot in self._buffers}
         self._starts = [0, *itertools.accumulate(slot.size for slot in self._vector)]
         self._dtype = FLOAT32
@@ -172,6 +176,9 @@ class Layout:
         for alias, path in self._ties.items():
             if not same_values(leaves[alias].array, leaves[path].array):
                 raise BadUpdateError(f"{label(alias)} differs from {label(path)}, its tied twin")
+        for path, array in self._constants.items():
+            if not same_values(leaves[path].array, array):
+                raise BadUpdateError(f"{label(path)} differs from the base's, a constant mask")
         return pieces
 
     def _difference(self, leaves: Mapping[Path, Leaf]) -> str:
