@@ -15,6 +15,7 @@ PARTS = {
     "rounds": "rounds:main",
     "study": "releases:study",
     "backdoors": "backdoors:main",
+    "tables": "tables:main",
     "stats": "columns:main",
     "growth": "scale:growth",
     "state_dicts": "scale:state_dicts",

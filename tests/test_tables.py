@@ -138,7 +138,7 @@ def test_nothing_is_dropped_silently(load):
         (CLEAN + "1,Bath,heavy,0\n", {}, "line 32: 'heavy'"),
         (CLEAN + "inf,Bath,1,0\n", {}, "line 32: 'inf'"),
         (CLEAN + "1,Bath,1,0.5\n", {}, "line 32: the label '0.5'"),
-        (CLEAN.encode() + b"1,\xff,1,0\n", {}, "line 32 is not valid utf-8"),
+        (CLEAN.encode() + b"1,\xff,1,0\n", {"encoding": "utf-8"}, "line 32 is not valid utf-8"),
         (CLEAN, {"label_column": "kinds"}, "Did you mean 'kind'"),
         (CLEAN, {"label_column": 4}, "from 0 to 3"),
         (CLEAN, {"label_column": "mass"}, "does not name classes"),

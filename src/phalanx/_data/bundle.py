@@ -1,7 +1,6 @@
 """A folder, a zip file or a tar file as one mapping of names to files."""
 
 import functools
-import gzip
 import io
 import os
 import tarfile
@@ -20,10 +19,12 @@ class Entry(NamedTuple):
     source: str
     """What messages call it."""
     read: Callable[[], bytes]
+    path: Path | None = None
+    """Unless it lies in an archive."""
 
     @classmethod
     def of(cls, path: Path) -> "Entry":
-        return cls(str(path), functools.partial(files.read_bytes, path))
+        return cls(str(path), functools.partial(files.read_bytes, path), path)
 
 
 Bundle = dict[PurePosixPath, Entry]
@@ -77,9 +78,8 @@ def _member(path: Path, name: str, read: Callable[[], bytes]) -> Entry:
     def unpacked() -> bytes:
         with files.reading(source):
             content = read()
-            if not content.startswith(files.GZIP):
-                return content
-            return files.read_stream(gzip.GzipFile(fileobj=io.BytesIO(content)), path)
+            stream = files.unpacking(io.BytesIO(content))
+            return files.read_stream(stream, path) if stream else content
 
     return Entry(source, unpacked)
 

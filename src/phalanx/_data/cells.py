@@ -16,6 +16,12 @@ _MARKED = re.compile(r"([-+−]?)[$€£]?\s?([\d.,' \u00a0\u202f]*\d(?:[eE][-+]
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _DOTTED = re.compile(r"[1-9]\d{0,2}(\.\d{3})+(,\d+)?")
 
+_NOTHING = frozenset({"none", "nil", "missing", "unknown", ".", "--"})
+"""These are missing values only among measurements: elsewhere they may be categories."""
+_MEASURED = re.compile(r"([-+]?[\d.,]*\d)\s*([^\W\d][\w/]{0,7}|°\w?)")
+GRADES = 12
+"""A column with no more values than this may be grades, and not measurements."""
+
 
 class Column(NamedTuple):
     """A column by its distinct values: row i holds `values[codes[i]]`."""
@@ -29,6 +35,9 @@ class Column(NamedTuple):
 
     @classmethod
     def of(cls, cells: NDArray[Any]) -> "Column":
+        if cells.dtype != object:  # Numbers seldom repeat, so each row keeps its own value.
+            once = np.broadcast_to(np.int64(1), len(cells))
+            return cls(np.arange(len(cells)), cells, cells, np.isnan(cells), once)
         codes, values = pd.factorize(cells)
         numbers = np.array([float(v) if _NUMBER.fullmatch(v) else np.nan for v in values])
         missing = np.array([v.lower() in MISSING for v in values], bool)
@@ -40,7 +49,8 @@ class Column(NamedTuple):
 
     @property
     def distinct(self) -> int:
-        return int((~self.missing).sum())
+        known = self.values[~self.missing]
+        return len(known if known.dtype == object else pd.unique(known))
 
     @property
     def words(self) -> NDArray[np.bool_]:
@@ -52,7 +62,7 @@ class Column(NamedTuple):
         """Nearly all numbers. The few words are then faults, unless they recur among few values,
         as "4+" does beside 1, 2 and 3."""
         words = self.counts[self.words]
-        graded = self.distinct <= 12 and len(words) > 0 and words.min() > 2
+        graded = len(words) > 0 and self.distinct <= GRADES and words.min() > 2
         return self.filled > 0 and words.sum() <= 0.2 * self.filled and not graded
 
     @property
@@ -86,3 +96,32 @@ def plain_numbers(cells: NDArray[Any], decimal_comma: bool) -> NDArray[Any]:
         return text if _NUMBER.fullmatch(text) else value
 
     return np.asarray(strings(list(map(plain, values, matches, digits)))[codes])
+
+
+def as_strings(cells: NDArray[Any]) -> NDArray[Any]:
+    """A column of numbers as a file would have it."""
+    if cells.dtype == object:
+        return cells
+    codes, values = pd.factorize(cells, use_na_sentinel=False)
+    texts = ["" if v != v else repr(v).removesuffix(".0") for v in values.tolist()]
+    return np.asarray(strings(texts)[codes])
+
+
+def measurements(cells: NDArray[Any], decimal_comma: bool) -> tuple[NDArray[Any], str]:
+    """Without a unit that all have, or a word such as None among numbers; and what was done."""
+    if cells.dtype != object:
+        return cells, ""
+    codes, values = pd.factorize(cells)
+    blank = [v for v in values if v.lower() in _NOTHING]
+    rest = [v for v in values if v.lower() not in _NOTHING and v.lower() not in MISSING]
+    if len(rest) <= GRADES or not (blank or _MEASURED.fullmatch(rest[0])):
+        return cells, ""
+    matches = list(map(_MEASURED.fullmatch, rest))
+    units = {match[2] if match else None for match in matches}
+    bare = {v: m[1] for v, m in zip(rest, matches, strict=True) if m and len(units) == 1}
+    bare |= dict.fromkeys(blank, "")
+    made = plain_numbers(strings([bare.get(v, v) for v in values]), decimal_comma)
+    if Column.of(made).words.any():
+        return cells, ""
+    done = [f"its unit {unit!r} is dropped" for unit in units if unit]
+    return made[codes], ", and ".join(done + [f"{word!r} counts as missing" for word in blank])

@@ -1,92 +1,57 @@
-"""CSV, TSV and `text<TAB>label` files: finding the header, the label and the rows."""
+"""Rows of cells as people type them, in CSV files or workbooks: the title and the header."""
 
-import re
 from collections import Counter
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx._data import records
 from phalanx._data.cells import Column, plain_numbers
-from phalanx._data.decoding import decode
-from phalanx._data.raw import Options, Raw, strings
+from phalanx._data.raw import Options, strings
 from phalanx._data.records import Record
-from phalanx.errors import PhalanxError, unknown
+from phalanx._data.table import INDEX, Sheet
+from phalanx.errors import PhalanxError
 
-_INDEX = re.compile(r"(Unnamed: \d+(\.\d+)?)?")
 _TITLES = {"label", "class", "target", "text", "category", "title", "sentence", "y"}
 _SAMPLE, _MAX_TITLE = 5000, 20
 
 
-def read_table(source: str, content: bytes, options: Options) -> Raw:
-    found, delimiter = records.split(source, decode(source, content, options))
+def sheet_of(
+    source: str, found: list[Record], form: str, semicolons: bool, options: Options
+) -> Sheet:
     found = _rectangle(source, found, options)
     cells, lines = strings([r.cells for r in found]), np.array([r.line for r in found])
-    written = cells[0].tolist()
     for j in range(cells.shape[1]):
-        cells[:, j] = plain_numbers(cells[:, j], delimiter == ";")
-    headed = _has_header(source, cells, options)
-    names = written if headed else [""] * len(written)
-    if headed:
-        body = (cells != cells[0]).any(axis=1) | (cells[0, 0] == "0")
-        body[0] = False
-        if repeats := int((~body).sum()) - 1:
-            options.notes.append(f"{source}: left out {repeats} repeats of the header.")
-        cells, lines = cells[body], lines[body]
-    if not len(cells):
-        raise PhalanxError(f"{source} has a header, but no rows.")
-    kept = _data_columns(source, cells, names, headed, options)
-    cells, names = cells[:, kept], [names[j] or str(k) for k, j in enumerate(kept)]
-    if options.like is not None and options.like.columns and not headed:
-        names = list(options.like.layout) if len(options.like.layout) == len(names) else names
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise PhalanxError(f"{source}, line {found[0].line} names the column {twice[0]!r} twice.")
-    label = user = None
-    if options.labelled:
-        wanted = options.label_column
-        if options.like is not None and options.like.label in names:
-            wanted = options.like.label
-        label = position(source, names, -1 if wanted is None else wanted)
-    if options.user_column is not None and (options.like is None or options.user_column in names):
-        user = position(source, names, options.user_column)
-    features = [j for j in range(len(names)) if j not in (label, user)]
-    if not features:
-        raise PhalanxError(
-            f"{source} has no column besides its label. Cells are divided by tabs, commas, "
-            "semicolons or |."
+        cells[:, j] = plain_numbers(cells[:, j], semicolons)
+    if len(cells) == 1 and options.header is None and Column.of(cells[0]).words.all():
+        raise PhalanxError(f"{source} has only one line, so there are no rows below its header.")
+    if not _has_header(source, cells, options):
+        return Sheet(source, None, list(cells.T), f"{form}, no header", lines, semicolons)
+    top, height = 0, 1 + _second_heading(cells)
+    if height == 2:  # Groups stand above the names, and units below them.
+        top = int(
+            (cells[0] != "").sum() < (cells[1] != "").sum()
+            or len(set(cells[0])) < len(set(cells[1]))
         )
-    options.notes.append(
-        f"{source}: {len(cells):,} rows, {len(names)} columns, "
-        + (f"a header on line {found[0].line}" if headed else "no header")
-        + ("." if label is None else f"; the label is column {names[label]!r}.")
-    )
-    return Raw(
-        source,
-        cells[:, features],
-        None if label is None else cells[:, label],
-        tuple(names[j] for j in features),
-        lines,
-        users=None if user is None else cells[:, user].astype(str),
-        layout=tuple(names),
-        label=None if label is None else names[label],
-    )
+        options.notes.append(
+            f"{source}: left out line {lines[1 - top]}, a second row of the header."
+        )
+    body = (cells != cells[top]).any(axis=1) | (cells[top, 0] in ("0", "1"))
+    body[:height] = False
+    if repeats := int((~body).sum()) - height:
+        options.notes.append(f"{source}: left out {repeats} repeats of the header.")
+    form += f", a header on line {lines[top]}"
+    return Sheet(source, found[top].cells, list(cells[body].T), form, lines[body], semicolons)
 
 
-def position(source: str, names: list[str], wanted: str | int) -> int:
-    """A name, or failing that a position counted from 0."""
-    text = str(wanted).strip()
-    for known, key in ((names, text), ([name.lower() for name in names], text.lower())):
-        if key in known:
-            return known.index(key)
-    if not re.fullmatch(r"-?\d+", text):
-        raise unknown("column", text, names, f" in {source}")
-    if not -len(names) <= int(text) < len(names):
-        raise PhalanxError(
-            f"{source} has no column {text}: positions run from 0 to {len(names) - 1}, and do not "
-            "count an index column."
-        )
-    return int(text) % len(names)
+def _second_heading(cells: NDArray[Any]) -> bool:
+    """Whether the second row has words, and no number, over the columns of numbers."""
+    columns = map(Column.of, cells[2:_SAMPLE].T)
+    plain = [j for j, own in enumerate(columns) if own.filled > 4 and not own.words.any()]
+    second = Column.of(cells[1, plain]) if plain else None
+    if second is None or not np.isnan(second.numbers).all() or (cells[0] == cells[1]).all():
+        return False
+    return int(second.counts[second.words].sum()) >= 2
 
 
 def _rectangle(source: str, found: list[Record], options: Options) -> list[Record]:
@@ -140,10 +105,12 @@ def _has_header(source: str, cells: NDArray[Any], options: Options) -> bool:
     columns = [Column.of(column) for column in cells[1:_SAMPLE].T]
     tops = [Column.of(strings([cell])) for cell in first]
     recurs = [cell in column.values for cell, column in zip(first, columns, strict=True)]
-    named = [cell for cell in first if cell and not _INDEX.fullmatch(cell)]
+    named = [cell for cell in first if cell and not INDEX.fullmatch(cell)]
     counting = [cell for k, cell in enumerate(named) if cell == str(k)]
     if len(counting) >= max(2, len(named) - 1) and not all(recurs):
         return True  # What pandas writes for unnamed columns.
+    if len(first) > 3 and first == [str(k + 1) for k in range(len(first))] and not all(recurs):
+        return True
     numeric = [top for top, column in zip(tops, columns, strict=True) if column.numeric]
     if any(top.words.any() for top in numeric):
         return True
@@ -170,19 +137,3 @@ def _has_header(source: str, cells: NDArray[Any], options: Options) -> bool:
         f"{source}: cannot tell whether its first row ({', '.join(first)[:60]}) names the columns. "
         "Give --header or --no-header."
     )
-
-
-def _data_columns(
-    source: str, cells: NDArray[Any], names: list[str], headed: bool, options: Options
-) -> list[int]:
-    """All but a leading index, and columns with neither a name nor a value."""
-    kept = [j for j, name in enumerate(names) if name or (cells[:, j] != "").any()]
-    while len(kept) > 2:
-        numbers = Column.of(cells[:, kept[0]])
-        steps = np.diff(numbers.numbers[numbers.codes])
-        counts = len(steps) >= 4 and (steps == 1).all()
-        if not (counts or (headed and _INDEX.fullmatch(names[kept[0]]))):
-            break
-        options.notes.append(f"{source}: left out its first column, which numbers the rows.")
-        kept.pop(0)
-    return kept

@@ -1,6 +1,7 @@
 """From a table of strings to a model's input. Everything is fitted on the training rows alone."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,13 +10,15 @@ from numpy.typing import NDArray
 
 from phalanx._core.config import Config
 from phalanx._data import files, text
-from phalanx._data.cells import Column
+from phalanx._data.cells import Column, as_strings
 from phalanx._data.dataset import Kind
-from phalanx._data.delimited import position
+from phalanx._data.labels import spelt_alike
 from phalanx._data.raw import Raw, strings
-from phalanx.errors import PhalanxError
+from phalanx._data.table import listed
+from phalanx.errors import PhalanxError, warn
 
-_MAX_CATEGORIES, _FEW = 100, 20
+_MAX_CATEGORIES, _FEW, _SHOWN = 100, 20, 12
+_ID = re.compile(r"(?i:(.*[_ .-])?(id|uid|index|key))|.*[a-z](Id|ID)")
 
 
 class Encoder(Protocol):
@@ -30,44 +33,62 @@ def _cells(raw: Raw, name: str, names: Sequence[str]) -> NDArray[Any]:
     own = raw.columns or ()
     shared, positions = set(own) & set(names), set(map(str, range(len(own) + 1)))
     if len(own) == len(names) and shared != set(names) and shared <= positions:
-        return raw.x[:, names.index(name)]
+        return np.asarray(raw.x.column(names.index(name)))
     if name in own:
-        return raw.x[:, own.index(name)]
+        return np.asarray(raw.x.column(own.index(name)))
     raise PhalanxError(f"{raw.source} lacks the column {name!r}, which the training data has.")
 
 
-def _listed(raw: Raw, given: str | int | None) -> list[str]:
-    layout = list(raw.layout or raw.columns or ())
-    wanted = [] if given is None else str(given).split(",")
-    return [layout[position(raw.source, layout, each)] for each in wanted]
+def _few(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more
 
 
 def fit(train: Sequence[Raw], config: Config, notes: list[str]) -> Encoder:
-    names, ignored = train[0].columns or (), _listed(train[0], config.ignore_columns)
-    columns = {
-        name: Column.of(np.concatenate([_cells(raw, name, names) for raw in train]))
-        for name in names
-        if name not in ignored
-    }
-    prose = [name for name in _listed(train[0], config.text_columns) if name in columns]
-    prose = prose or _prose(columns)
-    encoder = _Text(train, names, prose, config, notes) if prose else _Table(names, columns, notes)
+    names = train[0].columns or ()
+
+    def column(name: str) -> Column:
+        """Made when it is needed, since all at once would double a long table's memory."""
+        parts = [_cells(raw, name, names) for raw in train]
+        mixed = len({part.dtype for part in parts}) > 1
+        return Column.of(np.concatenate(list(map(as_strings, parts)) if mixed else parts))
+
+    why = dict.fromkeys(listed(train[0], config.ignore_columns), "ignored")
+    prose = [n for n in listed(train[0], config.text_columns) if n in names and n not in why]
+    why |= {n: "an id" for n in names if n not in (*why, *prose) and _is_id(n, column)}
+    used = [name for name in names if name not in why]
+    prose = prose or (list(names) if train[0].literal else _prose(used, column))
+    encoder = (
+        _Text(train, names, prose, config, notes) if prose else _Table(names, used, column, notes)
+    )
     if not encoder.encoding["columns"]:
         raise PhalanxError(
             f"{train[0].source} has no usable column: each is empty, ignored, or different in "
             "nearly every row. If it holds text, give --text-columns."
         )
-    if unused := [name for name in names if name not in encoder.encoding["columns"]]:
-        why = "are not text" if prose else "are empty, or different in most rows"
-        notes.append(f"Left out the columns {unused}, which were ignored or {why}.")
+    usual = "not text" if prose else "empty, or different in most rows"
+    unused = [f"{n!r} ({why.get(n, usual)})" for n in names if n not in encoder.encoding["columns"]]
+    if unused:
+        notes.append(f"Left out the columns {_few(unused)}.")
     return encoder
 
 
-def _prose(columns: dict[str, Column]) -> list[str]:
+def _is_id(name: str, column: Callable[[str], Column]) -> bool:
+    """Whole numbers that never repeat, under a name that says so."""
+    if not _ID.fullmatch(name):
+        return False
+    own = column(name)
+    return own.distinct == len(own.codes) > _FEW and bool((own.numbers % 1 == 0).all())
+
+
+def _prose(names: Sequence[str], column: Callable[[str], Column]) -> list[str]:
     """The columns to read as text; none if this is a table that merely has names or remarks."""
-    filled = {name: column for name, column in columns.items() if column.filled}
-    wordy = {name: column for name, column in filled.items() if not column.numeric}
-    if len(wordy) == len(filled) == 1:
+    filled, wordy = 0, {}
+    for name in names:
+        filled += bool((own := column(name)).filled)
+        if own.filled and not own.numeric:
+            wordy[name] = own
+    if len(wordy) == filled == 1:
         return list(wordy)
     lengths = {
         name: text.words_per_text(column.values[~column.missing][:2000].tolist())
@@ -79,7 +100,7 @@ def _prose(columns: dict[str, Column]) -> list[str]:
         for name, length in lengths.items()
         if 2 * wordy[name].filled > len(wordy[name].codes)
     ]
-    if max(full, default=0) < (2.5 if len(filled) - len(wordy) <= 1 else 8):
+    if max(full, default=0) < (2.5 if filled - len(wordy) <= 1 else 8):
         return []
     return [name for name, length in lengths.items() if length >= 2]
 
@@ -96,11 +117,14 @@ class _Text:
         notes: list[str],
     ) -> None:
         self.names, self.used, self.length, self.notes = names, used, config.length, notes
+        if train[0].literal and config.length == Config.model_fields["length"].default:
+            self.length = len(train[0].x.column(0)[0])
         if config.vocabulary is not None:
             self.vocabulary = text.Vocabulary.read(Path(config.vocabulary))
         else:
             texts = [joined for raw in train for joined in self._joined(raw)]
             unit = text.suitable_unit(texts) if config.tokens == "auto" else config.tokens
+            unit = "window" if train[0].literal and config.tokens != "word" else unit
             limits = config.vocabulary_size, config.min_frequency
             self.vocabulary = text.Vocabulary.fit(texts, unit, *limits)
         size = len(self.vocabulary.tokens)
@@ -115,7 +139,7 @@ class _Text:
         notes.append(f"Text from the columns {used}: {size:,} {self.vocabulary.unit} tokens.")
 
     def _joined(self, raw: Raw) -> list[str]:
-        columns = [_cells(raw, name, self.names) for name in self.used]
+        columns = [as_strings(_cells(raw, name, self.names)) for name in self.used]
         return [" ".join(filter(None, row)) for row in zip(*columns, strict=True)]
 
     def encode(self, raw: Raw) -> NDArray[Any]:
@@ -134,11 +158,17 @@ class _Table:
 
     kind: Kind = "table"
 
-    def __init__(self, names: Sequence[str], columns: dict[str, Column], notes: list[str]) -> None:
+    def __init__(
+        self,
+        names: Sequence[str],
+        used: Sequence[str],
+        read: Callable[[str], Column],
+        notes: list[str],
+    ) -> None:
         self.names, self.notes = names, notes
         self.columns: dict[str, dict[str, Any]] = {}
         numeric, self.width = [], 0
-        for name, column in columns.items():
+        for name, column in ((name, read(name)) for name in used):
             if column.numeric:
                 values = column.numbers[column.codes]
                 values = values[abs(values) < 1e150]
@@ -156,17 +186,26 @@ class _Table:
                 self.width += len(ranked[:_MAX_CATEGORIES])
                 if len(ranked) > _MAX_CATEGORIES:
                     notes.append(f"Column {name!r} keeps its {_MAX_CATEGORIES} commonest values.")
+                if alike := spelt_alike(ranked):
+                    warn(f"In the column {name!r}, {alike[:3]} count as categories apart.")
         self.encoding: dict[str, Any] = {"columns": self.columns, "numeric": numeric}
+        numbers = [repr(name) for name, own in self.columns.items() if "mean" in own]
+        kinds = [
+            f"{k!r} ({len(v['categories'])})" for k, v in self.columns.items() if "categories" in v
+        ]
         notes.append(
             f"{len(numeric)} numeric and {len(self.columns) - len(numeric)} categorical columns "
             f"make {self.width} features."
+            + f" Numbers: {_few(numbers)}." * bool(numbers)
+            + f" Categories: {_few(kinds)}." * bool(kinds)
         )
 
     def encode(self, raw: Raw) -> NDArray[Any]:
         files.check_size(Path(raw.source), 4 * len(raw) * self.width, files.size_limit())
-        parts, imputed = [], 0
+        rows, place, imputed = np.empty((len(raw), self.width), np.float32), 0, 0
         for name, fitted in self.columns.items():
-            column = Column.of(_cells(raw, name, self.names))
+            cells = _cells(raw, name, self.names)
+            column = Column.of(as_strings(cells) if "categories" in fitted else cells)
             imputed += len(raw) - column.filled
             if "categories" in fitted:
                 values = np.where(column.missing, fitted["categories"][0], column.values)
@@ -178,13 +217,14 @@ class _Table:
                 if (bad := ~(abs(encoded) < 1e30)).any():
                     row = int(bad[column.codes].argmax())
                     raise PhalanxError(
-                        f"{raw.where(row)}: {column.values[column.codes[row]][:40]!r} in the "
+                        f"{raw.where(row)}: {str(column.values[column.codes[row]])[:40]!r} in the "
                         f"numeric column {name!r} is not a finite number. Correct it, empty the "
                         "cell, or give --ignore-columns."
                     )
-            parts.append(encoded.astype(np.float32)[column.codes])
+            part = encoded.astype(np.float32)[column.codes].reshape(len(raw), -1)
+            rows[:, place : (place := place + part.shape[1])] = part
         if imputed:
             self.notes.append(
                 f"{raw.source}: filled {imputed:,} missing cells of {len(raw):,} rows."
             )
-        return np.column_stack(parts)
+        return rows

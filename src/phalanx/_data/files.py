@@ -1,19 +1,26 @@
 """Reading users' files within stated limits."""
 
+import bz2
 import contextlib
 import gzip
+import io
 import lzma
 import os
+import re
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from phalanx.errors import PhalanxError
 
-GZIP = b"\x1f\x8b\x08"
+_PACKED: dict[bytes, Any] = {
+    b"\x1f\x8b\x08": gzip.open,
+    b"BZh[1-9]1AY&SY": bz2.open,
+    b"\xfd7zXZ\0": lzma.open,
+}
 _RATIO, _GRACE, _PIECE = 200, 64 << 20, 1 << 24
 
 
@@ -65,7 +72,7 @@ def reading(path: object) -> Iterator[None]:
         raise PhalanxError(f"Cannot read {path}: {error.strerror or error}.") from None
 
 
-def read_stream(stream: IO[bytes] | gzip.GzipFile, path: Path) -> bytes:
+def read_stream(stream: Any, path: Path) -> bytes:
     pieces, size, limit = [], 0, allowance(path)
     while piece := stream.read(_PIECE):
         pieces.append(piece)
@@ -74,10 +81,22 @@ def read_stream(stream: IO[bytes] | gzip.GzipFile, path: Path) -> bytes:
     return b"".join(pieces)
 
 
+def unpacking(file: IO[bytes]) -> Any:
+    """A reader of a compressed file's content; None if it is not compressed."""
+    start = file.read(10)
+    file.seek(0)
+    return next((open_(file) for mark, open_ in _PACKED.items() if re.match(mark, start)), None)
+
+
 def read_bytes(path: Path) -> bytes:
-    """A file's content, unpacked if it is gzipped."""
+    """A file's content, unpacked if it is compressed."""
     with reading(path), path.open("rb") as file:
         check_size(path, path.stat().st_size)
-        packed = file.read(3) == GZIP
-        file.seek(0)
-        return read_stream(gzip.GzipFile(fileobj=file), path) if packed else file.read()
+        return read_stream(stream, path) if (stream := unpacking(file)) else file.read()
+
+
+def check_archive(source: str, content: bytes) -> None:
+    """For formats that are zip files inside."""
+    with reading(source):
+        size = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(content)).infolist())
+    check_size(Path(source), size, allowance_for(len(content)))

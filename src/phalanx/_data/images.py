@@ -1,17 +1,18 @@
-"""Folders of images, one for each class."""
+"""Image files as one array."""
 
 import io
 from collections import Counter
-from pathlib import Path, PurePosixPath
+from collections.abc import Sequence
+from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from phalanx._data import files
-from phalanx._data.bundle import Bundle, Entry
-from phalanx._data.numeric import PARTS
-from phalanx._data.raw import Options, Parts, Raw, strings
+from phalanx._data.bundle import Entry
+from phalanx._data.raw import Options
 from phalanx.errors import PhalanxError
 
 _SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
@@ -40,42 +41,19 @@ def _open(entry: Entry, size: tuple[int, int] | None = None, mode: str = "") -> 
         raise PhalanxError(f"Cannot read the image {entry.source}: {reason}.") from None
 
 
-def read_folder(bundle: Bundle, options: Options) -> Parts:
-    """class/image, or train/class/image and the like."""
-    paths = [path for path in bundle if is_image(path)]
-    split = all(path.parts[0].lower() in PARTS for path in paths)
-    depth = split + options.labelled
-    paths = [path for path in paths if len(path.parts) > depth]
-    if not paths:
-        raise PhalanxError(
-            f"{next(iter(bundle.values())).source}: put each class's images in a folder of its own."
-        )
-    if others := sorted(bundle.keys() - set(paths)):
-        options.notes.append(
-            f"Left out {len(others):,} files that are not images in a class's folder, such as "
-            f"{bundle[others[0]].source}."
-        )
-    sizes, greys = zip(*(_open(bundle[path]) for path in paths), strict=True)
+def load(entries: Sequence[Entry], options: Options) -> NDArray[np.uint8]:
+    """N × C × H × W, at the commonest size unless another is asked for."""
+    sizes, greys = zip(*map(_open, entries), strict=True)
     size, channels = Counter(sizes).most_common(1)[0][0], 1 if all(greys) else 3
     if options.image_size:
         size = options.image_size, options.image_size
     if options.like is not None and options.like.x.ndim == 4:
         channels, size = options.like.x.shape[1], options.like.x.shape[:1:-1]
-    if len(paths) * channels * size[0] * size[1] > files.size_limit():
+    if len(entries) * channels * size[0] * size[1] > files.size_limit():
         raise PhalanxError(
-            f"{len(paths):,} images of {size[0]} × {size[1]} pass the limit of "
+            f"{len(entries):,} images of {size[0]} × {size[1]} pass the limit of "
             f"{files.size_limit() / 2**30:g} GB. Give a smaller --image-size."
         )
     if resized := sum(own != size for own in sizes):
         options.notes.append(f"Resized {resized:,} images to {size[0]} × {size[1]}.")
-    groups: dict[str, list[PurePosixPath]] = {}
-    for path in paths:
-        groups.setdefault(PARTS[path.parts[0].lower()] if split else "train", []).append(path)
-    return {
-        part: Raw(
-            str(Path(bundle[own[0]].source).parent.parent),
-            np.array([_open(bundle[path], size, "L" if channels == 1 else "RGB") for path in own]),
-            strings([path.parts[split] for path in own]) if options.labelled else None,
-        )
-        for part, own in groups.items()
-    }
+    return np.array([_open(entry, size, "L" if channels == 1 else "RGB") for entry in entries])

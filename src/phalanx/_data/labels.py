@@ -1,5 +1,6 @@
 """From labels of any kind to class numbers."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ _FEW = 20
 
 def tidy(raw: Raw, notes: list[str]) -> Raw:
     """Whole numbers become integers, however they are written. Rows without a label go."""
-    if raw.labels is None or raw.labels.dtype.kind == "i":
+    if raw.labels is None or raw.labels.dtype.kind == "i" or raw.literal:
         return raw
     from phalanx._data.cells import Column
 
@@ -67,15 +68,37 @@ def number(raws: Sequence[Raw]) -> tuple[tuple[str, ...], list[Indices]]:
     return tuple(map(str, classes)), [np.searchsorted(classes, y) for y in labels]
 
 
-def doubts(classes: Sequence[str], numbers: Sequence[Indices]) -> list[str]:
-    """Signs that a label is misspelt, or that a row of totals was read as data. Such classes are
-    not merged, since "a" and "A" may well be two."""
+def _plainly(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+
+
+def spelt_alike(names: Sequence[str]) -> list[list[str]]:
     spellings: dict[str, list[str]] = {}
-    for name in classes:
-        spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), []).append(
-            name
-        )
-    alike = [names for names in spellings.values() if len(names) > 1]
+    for name in names:
+        spellings.setdefault(_plainly(name), []).append(name)
+    return [own for own in spellings.values() if len(own) > 1]
+
+
+def respelt(raw: Raw, train: Sequence[Raw], notes: list[str]) -> Raw:
+    """A test file may spell every label in its own way, as UCI Adult's does, with a period."""
+    if raw.labels is None or raw.labels.dtype != object or raw.literal:
+        return raw
+    known = {str(name) for own in train if own.labels is not None for name in set(own.labels)}
+    usual, own = {_plainly(name): name for name in known}, set(raw.labels)
+    if own & known or len(usual) < len(known) or not set(map(_plainly, own)) <= usual.keys():
+        return raw
+    notes.append(
+        f"{raw.source}: labels such as {min(own)!r} are taken for {usual[_plainly(min(own))]!r}."
+    )
+    return replace(raw, labels=strings([usual[_plainly(name)] for name in raw.labels]))
+
+
+def doubts(classes: Sequence[str], numbers: Sequence[Indices], literal: bool = False) -> list[str]:
+    """Signs that the labels are no classes, that one is misspelt, or that a row of totals was read
+    as data. Classes are not merged, since "a" and "A" may well be two."""
+    if literal:
+        return []
+    alike = spelt_alike(classes)
     counts = np.bincount(np.concatenate(numbers), minlength=len(classes))
     lone = [name for name, count in zip(classes, counts, strict=True) if count == 1]
     found = (
@@ -85,6 +108,20 @@ def doubts(classes: Sequence[str], numbers: Sequence[Indices]) -> list[str]:
     )
     if lone and np.median(counts) >= 5:
         found.append(f"The labels {lone[:5]} have one row each: check that they are classes.")
+    if len(classes) == 1:
+        found.append(
+            f"Every row has the label {classes[0]!r}, so accuracy says nothing. "
+            "If that is the wrong column, give --label-column."
+        )
+    whole = [int(name) for name in classes if re.fullmatch(r"-?\d{1,18}", name)]
+    if len(whole) == len(classes) > _FEW and (min(whole) > 1 or max(whole) > 1.5 * len(whole)):
+        found.append(
+            f"The label has {len(whole):,} values from {min(whole):,} to {max(whole):,}, which "
+            "look like a measurement, but count as classes. Give --objective regression, or name "
+            "another column with --label-column."
+        )
+    elif len(classes) > _FEW and len(classes) > 0.5 * counts.sum():
+        found.append(f"There are {len(classes):,} classes in only {counts.sum():,} rows.")
     return found
 
 

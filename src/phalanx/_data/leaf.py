@@ -2,7 +2,9 @@
 
 import json
 import math
+import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,20 @@ def read_leaf(entries: Sequence[Entry], options: Options) -> Raw:
             x += [_row(row) for row in rows]
             y += labels
             users += [user] * len(rows)
-    return from_arrays(entries[0].source, x, y, options, users=users)
+    raw = from_arrays(entries[0].source, x, y, options, users=users)
+    characters = raw.columns is not None and all(isinstance(c, str) and len(c) == 1 for c in y)
+    if (
+        characters
+        and not "".join(y).isdecimal()
+        and max(map(len, x)) == statistics.median_high(map(len, x))
+    ):
+        options.notes.append(f"{raw.source} holds windows of text, each with its next character.")
+        return replace(raw, literal=True)
+    return raw
+
+
+def is_leaf(entry: Entry) -> bool:
+    return b'"user_data"' in entry.read()
 
 
 def _users(entry: Entry) -> list[tuple[str, list[Any], list[Any]]]:

@@ -14,7 +14,7 @@ from phalanx._core.config import Config
 from phalanx._data import labels, readers, targets
 from phalanx._data.dataset import Data, Kind, Split, tenths
 from phalanx._data.partitions import as_partition
-from phalanx._data.raw import Options, Parts, Raw
+from phalanx._data.raw import Cells, Options, Parts, Raw
 from phalanx._data.tasks import class_tasks, task_sources
 from phalanx.errors import PhalanxError, warn
 
@@ -30,11 +30,11 @@ _READING = [
     "header",
     "encoding",
     "image_size",
+    "text_columns",
+    "ignore_columns",
 ]
 _ENCODING = [
     "test_fraction",
-    "text_columns",
-    "ignore_columns",
     "tokens",
     "length",
     "vocabulary",
@@ -42,6 +42,7 @@ _ENCODING = [
     "min_frequency",
     "pad",
 ]
+_NAMED = 12
 _UNLABELLED = ("surrogate", "rare_data")
 SOURCES = ("data", "test_data", "tasks", "test_tasks", "validation")
 SETTINGS = (*_READING, *_ENCODING)
@@ -62,12 +63,13 @@ class Loader:
         self._encoded: dict[Any, Data] = {}
 
     def _parts(self, config: Config, numeric: bool) -> tuple[Any, Any]:
-        column = as_partition(config.partition)._user_column
+        scheme = as_partition(config.partition)
+        column = scheme._user_column, scheme._by_user
         share = bool(_fraction(config))  # It is held out later.
         read = (name for name in _READING if not (share and name == "validation"))
         given = dict.fromkeys(_READING) | {name: identity(getattr(config, name)) for name in read}
         if (key := (column, numeric, *given.values())) not in self._read:
-            self._read[key] = _read(config, column, numeric)
+            self._read[key] = _read(config, *column, numeric)
         return key, self._read[key]
 
     def validates(self, config: Config, numeric: bool) -> bool:
@@ -100,7 +102,7 @@ def _fraction(config: Config) -> float | None:
 
 
 def _read(
-    config: Config, user_column: str | int | None, numeric: bool
+    config: Config, user_column: str | int | None, by_user: bool, numeric: bool
 ) -> tuple[list[Parts], list[str], str]:
     sources, tests = task_sources(config.tasks), task_sources(config.test_tasks)
     if sources is None and config.test_tasks is not None:
@@ -117,6 +119,9 @@ def _read(
         header=config.header,
         encoding=config.encoding,
         image_size=config.image_size,
+        text_columns=config.text_columns,
+        ignore_columns=config.ignore_columns,
+        by_site=by_user and user_column is None,
         numeric=numeric,
     )
 
@@ -143,16 +148,24 @@ def _read(
             tasks[0][name] = part(given, "train", replace(options, labelled=False))
     clean = targets.tidy if numeric else labels.tidy
     tidy = [{name: clean(raw, options.notes) for name, raw in t.items()} for t in tasks]
+    for parts in tidy:
+        for name in (name for name in ("test", "validation") if name in parts):
+            parts[name] = labels.respelt(parts[name], [t["train"] for t in tidy], options.notes)
+            options.notes.append(f"The {name} set is {parts[name].source}.")
     return tidy, options.notes, _checksum([raw for parts in tidy for raw in parts.values()])
 
 
 def _checksum(raws: Sequence[Raw]) -> str:
     total = 0
-    for values in (each for raw in raws for each in (raw.x, raw.labels) if each is not None):
-        strings = values.dtype == object
-        total = zlib.crc32(
-            "\0".join(values.flat).encode(errors="replace") if strings else values.tobytes(), total
-        )
+    for raw in raws:
+        parts = [raw.x]
+        if isinstance(raw.x, Cells):
+            parts = list(raw.x.stored)
+            if all(part.dtype == object for part in parts):
+                parts = [np.column_stack([raw.x.column(k) for k in range(len(parts))])]
+        for values in (each for each in (*parts, raw.labels) if each is not None):
+            text = values.dtype == object and "\0".join(values.flat).encode(errors="replace")
+            total = zlib.crc32(values.tobytes() if text is False else text, total)
     return f"{total:08x}"[:6]
 
 
@@ -175,7 +188,9 @@ def _split(parts: Parts, task: int, config: Config, notes: list[str]) -> Parts:
             train.take(rows),
             train.take(np.delete(np.arange(len(train)), rows)),
         )
-        notes.append(f"{train.source}: {len(rows):,} rows are held out as the {name} set.")
+        notes.append(
+            f"{train.source}: {len(rows):,} rows are held out as the {name} set, stratified."
+        )
     return parts
 
 
@@ -189,7 +204,7 @@ class _Arrays:
         self.encoding: dict[str, Any] = {}
 
     def encode(self, raw: Raw) -> NDArray[Any]:
-        x = raw.x
+        x: NDArray[Any] = raw.x
         if x.shape[1:] != self.first.x.shape[1:]:
             raise PhalanxError(
                 f"The rows of {raw.source} have shape {x.shape[1:]}, but those of "
@@ -210,8 +225,10 @@ def _encode(tasks: list[Parts], config: Config, notes: list[str], numeric: bool)
         raise PhalanxError(f"Only one of {raws[0].source} and {odd[0].source} is a table or text.")
     if config.pad and raws[0].x.ndim != 4:
         raise PhalanxError("pad is for images.")
-    encoder: Any = _Arrays(raws, config)
-    if raws[0].columns is not None:
+    encoder: Any
+    if raws[0].columns is None:
+        encoder = _Arrays(raws, config)
+    else:
         from phalanx._data import features
 
         encoder = features.fit([raw for _, raw in groups["train"]], config, notes)
@@ -221,8 +238,11 @@ def _encode(tasks: list[Parts], config: Config, notes: list[str], numeric: bool)
         encoder.encoding["target"], numbers = targets.standardise(raws, notes)
     else:
         classes, numbers = labels.number(raws)
-        for doubt in labels.doubts(classes, numbers):
+        shown = ", ".join(map(repr, classes[:_NAMED])) + ", …" * (len(classes) > _NAMED)
+        notes.append(f"The classes are {shown}.")
+        for doubt in labels.doubts(classes, numbers, raws[0].literal):
             warn(doubt)
+            notes.append(doubt)
     splits = {}
     for name, group in filter(lambda item: item[1], groups.items()):
         users = [raw.users for _, raw in group if raw.users is not None]
@@ -238,8 +258,6 @@ def _encode(tasks: list[Parts], config: Config, notes: list[str], numeric: bool)
     unseen = [classes[c] for c in untrained]
     if unseen:
         notes.append(f"{len(unseen)} classes of the test set are never trained on: {unseen[:10]}.")
-    if len(classes) == 1:
-        notes.append(f"Every row has the label {classes[0]!r}, so accuracy says nothing.")
     return Data(
         encoder.kind,
         splits["train"],

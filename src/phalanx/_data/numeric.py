@@ -1,10 +1,8 @@
-"""Data that is numbers already: arrays, torch data sets and `.npz` files."""
+"""Data that is numbers already: arrays, pairs and `.npz` files."""
 
 import io
 import re
-import zipfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,13 +11,13 @@ from numpy.typing import NDArray
 from phalanx._core import arrays
 from phalanx._data import files
 from phalanx._data.bundle import Entry
-from phalanx._data.raw import Options, Parts, Raw, strings
+from phalanx._data.raw import Cells, Options, Parts, Raw, strings
 from phalanx.errors import PhalanxError
 
 PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("val", "valid", "validation", "dev", "eval"), "validation"
 )
-_ROLES = (
+ROLES = (
     dict.fromkeys(("x", "images", "image", "data", "features", "inputs", "arr_0"), "x")
     | dict.fromkeys(("y", "labels", "label", "target", "targets", "arr_1"), "y")
     | dict.fromkeys(("users", "user"), "users")
@@ -48,7 +46,7 @@ def from_arrays(
     if names is not None:
         names = tuple(n.decode() if isinstance(n, bytes) else str(n) for n in np.ravel(names))
     if x.dtype.kind in "USO" and all(isinstance(cell, str) for cell in x.flat) and x.ndim == 1:
-        return Raw(source, strings(x.tolist())[:, None], labels, ("text",), None, names, users)
+        return Raw(source, Cells([strings(x.tolist())]), labels, ("text",), None, names, users)
     return Raw(source, _inputs(source, x, options), labels, None, None, names, users)
 
 
@@ -91,25 +89,6 @@ def _inputs(source: str, x: NDArray[Any], options: Options) -> NDArray[Any]:
     return x
 
 
-def from_objects(given: Any, options: Options) -> Parts:
-    """`(x, y)` arrays, a torch `Dataset` or any sequence of pairs, or inputs alone."""
-    if hasattr(given, "batch_size"):  # A DataLoader: clients draw batches of their own.
-        given = getattr(given, "dataset", given)
-    if isinstance(given, tuple | list) and len(given) == 2 and not np.isscalar(given[1]):
-        if not all(isinstance(part, list | tuple) or hasattr(part, "shape") for part in given):
-            raise PhalanxError("A pair is (x, y) arrays. Give a second data set as test_data.")
-        return {"train": from_arrays("the arrays", given[0], given[1], options)}
-    if hasattr(given, "shape"):
-        return {"train": from_arrays("the array", given, None, options)}
-    if not hasattr(given, "__getitem__") and not hasattr(given, "__iter__"):
-        raise PhalanxError(
-            f"Data is a path, (x, y) arrays or a torch Dataset, not {type(given).__name__}."
-        )
-    indexed = hasattr(given, "__len__") and hasattr(given, "__getitem__")
-    items = [given[i] for i in range(len(given))] if indexed else list(given)
-    return {"train": from_pairs("the data set", items, options, getattr(given, "classes", None))}
-
-
 def from_pairs(source: str, items: Sequence[Any], options: Options, names: Any = None) -> Raw:
     if not all(isinstance(item, tuple | list) and len(item) == 2 for item in items):
         raise PhalanxError(f"Every item of {source} must be one (input, label) pair.")
@@ -120,41 +99,39 @@ def from_pairs(source: str, items: Sequence[Any], options: Options, names: Any =
 def read_npz(entry: Entry, options: Options) -> Parts:
     """Keys such as x and y, x_train and y_test, or train_images and val_labels."""
     content = entry.read()
-    with files.reading(entry.source):
-        size = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(content)).infolist())
-        files.check_size(Path(entry.source), size, files.allowance_for(len(content)))
-        with np.load(io.BytesIO(content), allow_pickle=False) as archive:
+    files.check_archive(entry.source, content)
+    with files.reading(entry.source), np.load(io.BytesIO(content), allow_pickle=False) as archive:
 
-            def read(key: str | None) -> NDArray[Any] | None:
-                try:
-                    return None if key is None else np.asarray(archive[key])
-                except (ValueError, MemoryError) as error:
-                    raise PhalanxError(
-                        f"{entry.source}: {key!r} is damaged, or holds pickled objects, which are "
-                        f"never loaded ({error})."
-                    ) from None
-
-            keys = _keys(archive.files)
-            if not keys or any("x" not in roles for roles in keys.values()):
+        def read(key: str | None) -> NDArray[Any] | None:
+            try:
+                return None if key is None else np.asarray(archive[key])
+            except (ValueError, MemoryError) as error:
                 raise PhalanxError(
-                    f"{entry.source} holds {', '.join(archive.files) or 'nothing'}. Name the "
-                    "inputs x and the labels y, or x_train, y_train, x_test and y_test."
-                )
-            named = next((k for k in ("classes", "class_names") if k in archive.files), None)
-            used = {named, *(key for roles in keys.values() for key in roles.values())}
-            if unused := [key for key in archive.files if key not in used]:
-                options.notes.append(f"{entry.source}: left out the arrays {', '.join(unused)}.")
-            return {
-                part: from_arrays(
-                    entry.source,
-                    read(roles["x"]),
-                    read(roles.get("y")),
-                    options,
-                    read(named),
-                    read(roles.get("users")),
-                )
-                for part, roles in keys.items()
-            }
+                    f"{entry.source}: {key!r} is damaged, or holds pickled objects, which are "
+                    f"never loaded ({error})."
+                ) from None
+
+        keys = _keys(archive.files)
+        if not keys or any("x" not in roles for roles in keys.values()):
+            raise PhalanxError(
+                f"{entry.source} holds {', '.join(archive.files) or 'nothing'}. Name the "
+                "inputs x and the labels y, or x_train, y_train, x_test and y_test."
+            )
+        named = next((k for k in ("classes", "class_names") if k in archive.files), None)
+        used = {named, *(key for roles in keys.values() for key in roles.values())}
+        if unused := [key for key in archive.files if key not in used]:
+            options.notes.append(f"{entry.source}: left out the arrays {', '.join(unused)}.")
+        return {
+            part: from_arrays(
+                entry.source,
+                read(roles["x"]),
+                read(roles.get("y")),
+                options,
+                read(named),
+                read(roles.get("users")),
+            )
+            for part, roles in keys.items()
+        }
 
 
 def _keys(names: Sequence[str]) -> dict[str, dict[str, str]]:
@@ -163,6 +140,6 @@ def _keys(names: Sequence[str]) -> dict[str, dict[str, str]]:
         words = re.split(r"[_-](?!\d)", name.lower())
         part = next((PARTS[word] for word in words if word in PARTS), "train")
         rest = [word for word in words if word not in PARTS]
-        if len(rest) == 1 and rest[0] in _ROLES:
-            found.setdefault(part, {}).setdefault(_ROLES[rest[0]], name)
+        if len(rest) == 1 and rest[0] in ROLES:
+            found.setdefault(part, {}).setdefault(ROLES[rest[0]], name)
     return found

@@ -171,8 +171,8 @@ class Natural(Partition, name="natural"):
     def _clients(self, asked: int | None, train: Split) -> int:
         if train.users is None:
             raise PhalanxError(
-                "The partition natural needs users: a LEAF file, or a table's column, as in "
-                "natural(column='site')."
+                "The partition natural needs users: a LEAF file, a file or folder for each site, "
+                "or a table's column, as in natural(column='site')."
             )
         return asked or len(np.unique(train.users))
 

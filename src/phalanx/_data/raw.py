@@ -1,5 +1,6 @@
 """Rows as a reader found them, before they are split and encoded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -7,13 +8,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phalanx._core.arrays import Indices
+from phalanx.errors import PhalanxError
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A table's columns, each of strings, or of float64 with NaN where a cell is missing. Taking
+    rows copies none of them."""
+
+    stored: Sequence[NDArray[Any]]
+    rows: Indices | None = None
+    ndim = 2
+
+    def __len__(self) -> int:
+        return len(self.stored[0] if self.rows is None else self.rows)
+
+    def __getitem__(self, rows: NDArray[Any]) -> "Cells":
+        return Cells(self.stored, (np.arange(len(self)) if self.rows is None else self.rows)[rows])
+
+    def column(self, place: int) -> NDArray[Any]:
+        return self.stored[place] if self.rows is None else self.stored[place][self.rows]
+
+
+class UnlabelledError(PhalanxError):
+    """A further part of the data lacks the training rows' label."""
 
 
 @dataclass(frozen=True)
 class Raw:
     source: str
-    x: NDArray[Any]
-    """Numbers; or, with `columns`, a table of strings."""
+    x: Any
+    """An array of numbers; or, with `columns`, `Cells`."""
     labels: NDArray[Any] | None
     columns: tuple[str, ...] | None = None
     lines: Indices | None = None
@@ -27,6 +52,10 @@ class Raw:
     rows: Indices | None = None
     """Each row's place among those that were read."""
     given: int = 0
+    dropped: tuple[str, ...] = ()
+    """The names of index columns, which `layout` lacks."""
+    literal: bool = False
+    """Whether every character counts: the rows are windows of text, and a label is the next."""
 
     def __len__(self) -> int:
         return len(self.x)
@@ -53,6 +82,10 @@ class Options:
     header: bool | None = None
     encoding: str | None = None
     image_size: int | None = None
+    text_columns: str | int | None = None
+    ignore_columns: str | int | None = None
+    by_site: bool = False
+    """Whether files or folders are to be the clients."""
     labelled: bool = True
     numeric: bool = False
     """Whether the labels are numbers to predict, not classes."""

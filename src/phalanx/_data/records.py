@@ -49,6 +49,15 @@ def _literal(text: str) -> list[Record]:
     return records
 
 
+def _spaced(text: str) -> list[Record]:
+    """As numpy.savetxt writes; nothing unless most cells are numbers, as prose has spaces too."""
+    lines = enumerate(text.split("\n"), 1)
+    records = [Record(line, cells) for line, content in lines if (cells := content.split())]
+    cells = [cell for record in records[:_SNIFFED] for cell in record.cells]
+    numbers = sum(bool(re.match(r"[-+.]*\d", cell)) for cell in cells)
+    return records if 2 * numbers >= len(cells) and _regularity(records) > 0.5 else []
+
+
 def _regularity(records: list[Record]) -> float:
     """The share of records that have the usual number of cells, if that is more than one."""
     widths = Counter(len(record.cells) for record in records if len(record.cells) > 1)
@@ -68,6 +77,8 @@ def split(source: str, text: str) -> tuple[list[Record], str]:
         scores["\t"] = max(scores.get("\t", 0), _regularity(_literal(text[: 1 << 16])))
         # Commas also stand in prose and in numbers, so the other marks win a near tie.
         best = max(scores.values())
+        if best < 0.5 and (spaced := _spaced(text)):
+            return spaced, " "
         delimiter = next(each for each in _DELIMITERS if scores.get(each, -1) >= 0.9 * best)
     if delimiter != "\t":
         return list(_quoted(source, text, delimiter)), delimiter

@@ -38,6 +38,9 @@ def suitable_unit(texts: Sequence[str]) -> str:
 
 
 def tokenise(text: str, unit: str) -> list[str]:
+    """A window's characters are taken as they stand."""
+    if unit == "window":
+        return list(text)
     return _WORD.findall(text.lower()) if unit == "word" else list(" ".join(text.split()))
 
 
@@ -64,7 +67,11 @@ class Vocabulary:
                 raise PhalanxError(f"{path} comes from a later release. Upgrade Phalanx.")
             tokens = saved["tokens"][2:]
             distinct = len({token for token in tokens if isinstance(token, str)}) == len(tokens)
-            if saved["format"] == FORMAT and saved["unit"] in ("char", "word") and distinct:
+            if (
+                saved["format"] == FORMAT
+                and saved["unit"] in ("char", "word", "window")
+                and distinct
+            ):
                 return cls(saved["unit"], tuple(tokens))
         except (ValueError, KeyError, TypeError, RecursionError):
             pass
@@ -80,6 +87,7 @@ class Vocabulary:
         rows, cut = np.full((len(texts), length), PADDING, np.int64), 0
         for row, text in zip(rows, texts, strict=True):
             tokens = tokenise(text, self.unit)
-            row[: len(tokens)] = [numbers.get(token, UNKNOWN) for token in tokens[:length]]
+            kept = tokens[-length:] if self.unit == "window" else tokens[:length]
+            row[: len(tokens)] = [numbers.get(token, UNKNOWN) for token in kept]
             cut += len(tokens) > length
         return rows, cut

@@ -91,6 +91,8 @@ class Study:
 
     def recall(self, key: str) -> bool:
         if self.store is not None and key not in self.runs and (run := self.store.load(key)):
+            # One key means one content, whatever file or release it came through.
+            run = replace(run, origins=self.keys.origins(self.plans[key]))
             self.runs[key] = run._under(self.planned[key])
         if key in self.runs and self.plans[key].judged and self.runs[key].held_out is None:
             del self.runs[key]
