@@ -24,6 +24,7 @@ from ._studies.audit.findings import Audit as Audit
 from ._studies.catalogue import components as components
 from ._studies.compare import compare as compare
 from ._studies.comparison import Comparison as Comparison
+from ._studies.inspection import inspect_data as inspect_data
 from ._studies.results import Run as Run
 from ._studies.run import run as run
 from ._studies.simulate import simulate as simulate

@@ -18,8 +18,12 @@ from phalanx._cli.options import (
     results_only,
     with_settings,
 )
+from phalanx._core.config import Config
 from phalanx._core.console import print_json
 
+_ALL = list(Config.model_fields)
+DATA_SETTINGS = [*_ALL[: _ALL.index("normalize")], "tasks", "test_tasks"]
+"""Those that say how the data is read."""
 Out = Annotated[Path | None, typer.Option("--out", metavar="DIR", help="Save the results here.")]
 
 
@@ -205,6 +209,29 @@ def run(
     print_json(result.to_dict()) if request.json else printing.run(result)
 
 
+@with_settings(only=(*DATA_SETTINGS, "objective", "partition", "clients", "seed"))
+def inspect(
+    source: Annotated[
+        str | None, typer.Argument(metavar="DATA", help="What --data would name.")
+    ] = None,
+    picture: Annotated[
+        Path | None,
+        typer.Option(
+            "--picture", "--out", metavar="FILE.png", help="Draw a few rows, and the shares."
+        ),
+    ] = None,
+    json: Json = False,
+    plugin: Plugins = None,
+    **settings: Any,
+) -> None:
+    """Say what would be read from the data, and how it is divided. Nothing is trained."""
+    with results_only():
+        from phalanx._studies.inspection import inspect_data
+
+        found = inspect_data(source, picture=picture, **given(settings | {"plugin": plugin}))
+    print_json(found) if json else printing.account(found)
+
+
 def list_components(
     kind: Annotated[str | None, typer.Argument(help="Only this kind, such as rules.")] = None,
     json: Json = False,
@@ -241,5 +268,6 @@ def register(app: typer.Typer) -> None:
             "audit --plugin my_rules.py --rule mine --budget 8 --out audit",
         )
     )(audit)
+    app.command(epilog=examples("inspect trees.csv", "inspect photos --picture rows.png"))(inspect)
     app.command(epilog=examples("report results", "report rounds.jsonl"))(report)
     app.command("list", epilog=examples("list", "list attacks --json"))(list_components)

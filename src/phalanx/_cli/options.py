@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -59,12 +59,14 @@ def _flag(name: str) -> inspect.Parameter:
     )
 
 
-def with_settings(*, without: tuple[str, ...] = ()) -> Callable[[Command], Command]:
+def with_settings(
+    *, only: Sequence[str] = tuple(Config.model_fields)
+) -> Callable[[Command], Command]:
     """Give a command that takes `**settings` a flag for each setting."""
 
     def decorate(command: Command) -> Command:
         *own, _ = inspect.signature(command).parameters.values()
-        every = own + [_flag(name) for name in Config.model_fields if name not in without]
+        every = own + list(map(_flag, only))
         command.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
         return command

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from phalanx._studies.comparison import Comparison
     from phalanx._studies.results import Run
 
+_LISTED = 20
 _HEADLINE = ("model", "clients", "byzantine", "f", "partition", "rounds")
 _TRAINING = (*_HEADLINE, "rule", "attack", "optimizer", "lr", "batch_size", "init", "seed")
 
@@ -138,6 +139,26 @@ def run(result: "Run") -> None:
     for name in sorted(result.metrics, key=lambda name: name == result.headline):
         if name != "loss" or name == result.headline:
             print(f"{'Accuracy' if name == 'accuracy' else name}: {_figure(result.metrics[name])}")
+
+
+def account(found: dict[str, Any]) -> None:
+    shape = " × ".join(map(str, found["shape"]))
+    sizes = ", ".join(f"{found[k]:,} {k}" for k in ("train", "validation", "test") if found[k])
+    print(f"Rows: {sizes}; each is {found['kind']} of shape {shape}.")
+    print("\n".join(_wrapped(printable(note, 2000)) for note in found["notes"]), end="\n\n")
+    names = [printable(name, 30) for name in found["class_names"]]
+    names = names or [f"tenth {k + 1}" for k in range(len(found["class_counts"]))]
+    holders = [*enumerate(found["clients"][:_LISTED]), ("all", found["class_counts"])]
+    rows = [["client", "rows", "share", "commonest labels"]]
+    for client, counts in holders:
+        ranked = sorted(zip(counts, names, strict=True), key=lambda pair: -pair[0])[:4]
+        mix = ", ".join(f"{name} {count / sum(counts):.0%}" for count, name in ranked if count)
+        rows.append([str(client), f"{sum(counts):,}", f"{sum(counts) / found['train']:.1%}", mix])
+    print("\n".join(aligned(rows)))
+    if (more := len(found["clients"]) - _LISTED) > 0:
+        print(f"{more:,} more clients are not shown.")
+    rows = [[printable(row["label"], 30), printable(row["input"], 100)] for row in found["rows"]]
+    print("\n".join(["", *aligned([["label", "as the model gets it"], *rows])]))
 
 
 def _figure(value: Any) -> str:
