@@ -38,7 +38,7 @@ def resolved(raw: Raw, options: Options) -> Raw:
     if not all(images.is_image(PurePosixPath(name)) for name in names):
         row = next(k for k, name in enumerate(names) if not images.is_image(PurePosixPath(name)))
         raise PhalanxError(
-            f"{raw.where(row)}: the only feature is file names, and {names[row]!r} is not an image. "
+            f"{raw.where(row)}: the rows are file names, but {names[row]!r} is not an image. "
             "To train on the names themselves, give --text-columns."
         )
     options.notes.append(f"{raw.source}: the rows are the images named in {named[0]!r}.")

@@ -19,7 +19,9 @@ class Score:
 
     @classmethod
     def of(cls, given: object) -> "Score":
-        """>>> Score.of("last(3)")
+        """From "final", "best" or "last(k)".
+
+        >>> Score.of("last(3)")
         Score(best=False, last=3)
         """
         text = re.sub(r"\s", "", str(given)).lower()

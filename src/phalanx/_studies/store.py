@@ -118,8 +118,8 @@ class Store:
         """Note which runs were last asked for, so that a partial study can be reported."""
         if self.study().get("runs", {}).keys() - planned.keys():
             logging.getLogger("phalanx").info(
-                f"The report and the paper's files in {self.folder} will be of this study alone. Earlier runs are "
-                f"kept: phalanx report {self.folder} --all"
+                f"The report and the paper's files in {self.folder} will be of this study "
+                f"alone. Earlier runs are kept: phalanx report {self.folder} --all"
             )
         content = {"runs": planned, "plugins": plugins, "analysis": asdict(analysis)}
         self._write(self.folder / "study.json", "study", content)

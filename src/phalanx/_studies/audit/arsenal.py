@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from phalanx._core.component import is_builtin, registered
-from phalanx.attacks import Attack, BackdoorAttack
+from phalanx.attacks import Attack
 
 _FIRST = [
     "lookahead",
@@ -69,6 +69,6 @@ def arsenal(goal: str) -> Arsenal:
     own = sorted(name for name, cls in known.items() if not is_builtin(cls))
     if goal == "backdoor":
         return Arsenal([*own, *_BACKDOORS, *sorted(known)], [])
-    planted = [c for c in known.values() if is_builtin(c) and issubclass(c, BackdoorAttack)]
+    planted = [cls for cls in backdoors.values() if is_builtin(cls) and cls.sees != "defence"]
     slow = {cls.name for cls in planted if "model" in cls()._needs}
     return Arsenal([*own, *_FIRST, *sorted(known.keys() - slow)], _FAMILIES)
