@@ -83,17 +83,19 @@ def load(tmp_path):
 def test_every_form_gives_the_same_bits(load, name, long, monkeypatch):
     expected = load("clean.csv", CSV).digest
     if long:
-        monkeypatch.setattr(long_tables, "HEAD", 2500)
+        monkeypatch.setattr(long_tables, "HEAD", 200)
     assert load(name, FORMS[name]).digest == expected
 
 
 def test_a_long_file_takes_the_fast_way_and_its_faults_are_still_named(load, monkeypatch):
-    monkeypatch.setattr(long_tables, "HEAD", 2500)
+    monkeypatch.setattr(long_tables, "HEAD", 200)
     with pytest.raises(PhalanxError, match="line 402: 'tall'"):
         load("a.csv", CSV + "tall,1,1,north,ash\n")
     with pytest.raises(PhalanxError, match="line 402 has 2 cells"):
         load("a.csv", CSV + "1,2\n")
+    quoted = FRAME.assign(slope=FRAME.slope.mask(FRAME.index > 99, 'a,\n"b"')).to_csv(index=False)
     monkeypatch.setattr(long_tables.formats, "text", None)
+    assert 'a,\n"b"' in load("a.csv", quoted).encoding["columns"]["slope"]["categories"]
     for name in ("titled.csv", "a.tsv", "A.CSV", "a.csv.gz", "indexed.csv"):
         assert len(load(name, FORMS[name]).train) == 320
 

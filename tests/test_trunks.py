@@ -31,7 +31,9 @@ def steps(monkeypatch):
 def content(run):
     """Stored shares have six decimals."""
     own = run.to_dict() | {"shares": run.influence["shares"].astype(float).round(6).tolist()}
-    return {k: repr(v) for k, v in own.items() if "seconds" not in k} | (run.example or {})
+    return {
+        k: repr(v) for k, v in own.items() if not k.endswith(("seconds", "_round", "bytes"))
+    } | (run.example or {})
 
 
 def apart(attack, monkeypatch, **setting):

@@ -45,7 +45,7 @@ class Column(NamedTuple):
 
     @property
     def filled(self) -> int:
-        return int(self.counts[~self.missing].sum())
+        return len(self.codes) - int(self.counts[self.missing].sum())
 
     @property
     def distinct(self) -> int:

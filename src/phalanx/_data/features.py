@@ -51,7 +51,11 @@ def fit(train: Sequence[Raw], config: Config, notes: list[str]) -> Encoder:
         """Made when it is needed, since all at once would double a long table's memory."""
         parts = [_cells(raw, name, names) for raw in train]
         mixed = len({part.dtype for part in parts}) > 1
-        return Column.of(np.concatenate(list(map(as_strings, parts)) if mixed else parts))
+        return Column.of(
+            parts[0]
+            if len(parts) == 1
+            else np.concatenate(list(map(as_strings, parts)) if mixed else parts)
+        )
 
     why = dict.fromkeys(listed(train[0], config.ignore_columns), "ignored")
     prose = [n for n in listed(train[0], config.text_columns) if n in names and n not in why]

@@ -127,7 +127,11 @@ def doubts(classes: Sequence[str], numbers: Sequence[Indices], literal: bool = F
 
 def held_out(labels: np.typing.ArrayLike, share: float, rng: np.random.Generator) -> Indices:
     """A stratified sample of about `share` of the rows, which leaves every class one at least."""
-    codes = np.unique(labels, return_inverse=True)[1]
+    values = np.asarray(labels)
+    if values.dtype == object:  # Sorting a million strings is slow.
+        places = {name: place for place, name in enumerate(sorted(set(values)))}
+        values = np.fromiter(map(places.__getitem__, values), np.int64, len(values))
+    codes = np.unique(values, return_inverse=True)[1]
     counts, draws = np.bincount(codes), rng.random(len(codes))
     order = np.lexsort((draws, codes))
     ranks = np.empty(len(codes))
