@@ -186,3 +186,10 @@ def test_the_bases_mask_is_kept_in_memory_and_in_files(tmp_path):
     for value in (out.value, safetensors.torch.load_file(paths[6])):
         assert torch.equal(value["mask"], base["mask"])
         torch.testing.assert_close(value["head.bias"], base["head.bias"] + 1.5)
+
+
+def test_a_run_that_let_its_constants_move_is_not_served(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("phalanx._learning.network.Network.may_have_constants", False)
+        stale = phalanx.run(**SETTING, model=Masked(), out=tmp_path)
+    assert phalanx.run(**SETTING, model=Masked(), out=tmp_path).fingerprint != stale.fingerprint

@@ -69,6 +69,10 @@ class Network:
                     "so cannot be aggregated. Start it at finite values."
                 )
 
+    @property
+    def may_have_constants(self) -> bool:
+        return bool(self._masks or self.maybe_constant)
+
     @cached_property
     def maybe_constant(self) -> list[slice]:
         """The columns of each float buffer that is not a running statistic."""

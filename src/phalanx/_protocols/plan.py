@@ -40,6 +40,9 @@ class Plan:
     judged = False
     """Whether the final model is also scored on held-out rows. It changes nothing else."""
 
+    constants = False
+    """Whether the model has buffers that may be constants. It is known once the model is tried."""
+
     shapes: Shapes
     """The model's, once `check_fit` has been given them."""
 

@@ -38,6 +38,8 @@ def _key(plan: Plan, code: list[Any]) -> str:
         kept.pop("validation", None)
     if plan.partition._lists is not None:  # Their numbers count in the rows as they were given.
         kept["rows"] = own_code.digest(plan.data.train.rows).value
+    if plan.constants:  # Runs that were stored without this mark let noise move them.
+        kept["constants"] = True
     return hashed(json.dumps([kept, plan.data.digest, code], sort_keys=True))[:32]
 
 

@@ -35,6 +35,7 @@ def make_plans(
     loader, plans = Loader(), []
     done: set[Any] = set()
     shapes: dict[Any, Shapes] = {}
+    constants: dict[Any, bool] = {}
     starts: dict[Any, Start] = {}
 
     def first_time(*key: Any) -> bool:
@@ -74,8 +75,10 @@ def make_plans(
                     network, feed = new_network(trial)
                     new_training(trial, network, feed)
                 shapes[data.shape, model] = model_function(trial, network).shapes
+                constants[data.shape, model] = network.may_have_constants
                 if plan.start is not None:
                     plan.start.compare(documents(feed))
+            plan.constants = constants[data.shape, model]
             plan.check_fit(shapes[data.shape, model])
     for warning in {str(each.message): each for each in caught}.values():
         warnings.warn(warning.message, stacklevel=3)

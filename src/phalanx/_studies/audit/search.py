@@ -51,6 +51,7 @@ class Search:
             try:
                 with warnings.catch_warnings(action="ignore", category=PhalanxWarning):
                     plan = Plan(config, self.clean.data)
+                plan.constants = self.clean.constants
                 plan.check_fit(self.clean.shapes)
                 plans.append(plan)
             except PhalanxError as error:

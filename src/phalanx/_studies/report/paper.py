@@ -76,7 +76,7 @@ def _sweeps(
 
 def _lines(table: Table, series: Series, x_label: str, y_label: str, title: str) -> Figure:
     """Means over the seeds, in bands of their 95% intervals."""
-    labels = {rule: wrapped(rule, 24) for rule in table.rules if series.get(rule)}
+    labels = {rule: wrapped(rule, 20) for rule in table.rules if series.get(rule)}
     lines = sum(label.count("\n") + 1 for label in labels.values())
     drawn = Figure((WIDTH, 2.1 + 0.075 * lines), layout="constrained")
     axes = drawn.subplots()
@@ -92,7 +92,15 @@ def _lines(table: Table, series: Series, x_label: str, y_label: str, title: str)
     if table.headline in BOUNDED:
         low, high = axes.get_ylim()
         axes.set_ylim(max(low, 0.0) if high > 0 else low, min(high, 1.02))
-    drawn.legend(axes.lines, labels.values(), loc="outside lower center", ncols=2, handlelength=3)
+    drawn.legend(
+        axes.lines,
+        labels.values(),
+        loc="outside lower center",
+        ncols=2,
+        handlelength=3,
+        fontsize=6.5,
+        columnspacing=1,
+    )
     return drawn
 
 

@@ -37,6 +37,9 @@ def answer(table: Table) -> list[str]:
         return []
     if len(ranking := table.ranking()) < len(table.rules):
         return ["Some runs are missing, so no defence can be named the best yet."]
+    attacked = [cell for cell in table.cells.values() if cell["attack"] != "none"]
+    if attacked and all("backdoor_success" in cell for cell in attacked):
+        return [*_backdoors(table), "That is a ranking, and no test of the difference."]
     return [*_accuracy(table, ranking), *_backdoors(table)]
 
 
@@ -72,7 +75,7 @@ def _backdoors(table: Table) -> list[str]:
         return []
     best = min(worst.values(), key=lambda cell: cell["backdoor_success"])
     return [
-        f"Accuracy does not show a backdoor. The strongest one succeeds least against "
+        f"The strongest backdoor succeeds least against "
         f"{best['rule']}: {best['attack']} reaches {best['backdoor_success']:.2f}, at "
         f"{table.headline} {figure(best)}."
     ]
