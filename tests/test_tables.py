@@ -87,6 +87,12 @@ def test_a_table_reads_as_the_clean_one(load, name):
     assert same(load(VARIANTS[name]), load(CLEAN))
 
 
+@pytest.mark.parametrize("word", ["é", "ñ", "€", "是", "да", "✓"])
+def test_valid_utf_8_is_never_taken_for_another_encoding(load, word):
+    rows = [[f"{RNG.normal():.3f}", (word, "e")[k % 2]] for k in range(500)]
+    assert load(written([["a", "kind"], *rows])).classes == ("e", word)
+
+
 def test_text_reads_as_the_clean_one(load):
     clean = load(written(TEXTS))
     assert clean.encoding["vocabulary"]["unit"] == "char"
