@@ -89,8 +89,10 @@ def test_a_table_reads_as_the_clean_one(load, name):
 
 @pytest.mark.parametrize("word", ["é", "ñ", "€", "是", "да", "✓"])
 def test_valid_utf_8_is_never_taken_for_another_encoding(load, word):
-    rows = [[f"{RNG.normal():.3f}", (word, "e")[k % 2]] for k in range(500)]
-    assert load(written([["a", "kind"], *rows])).classes == ("e", word)
+    for rng in map(np.random.default_rng, range(20)):
+        rows = [[f"{rng.normal():.3f}", rng.choice([word, "e"]), k % 2] for k in range(500)]
+        found = load(written([["a", "town", "y"], *rows])).encoding["columns"]["town"]
+        assert sorted(found["categories"]) == ["e", word]
 
 
 def test_text_reads_as_the_clean_one(load):

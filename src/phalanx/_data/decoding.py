@@ -1,5 +1,6 @@
 """From a file's bytes to its text."""
 
+import math
 import unicodedata
 
 import charset_normalizer
@@ -13,7 +14,7 @@ _USUAL += ["cp932", "big5", "cp949"]
 def decode(source: str, content: bytes, encoding: str | None) -> tuple[str, str]:
     """The text in composed form, with \\n for every line break, and its encoding."""
     if encoding is None:
-        found = charset_normalizer.from_bytes(content, threshold=1, cp_isolation=_USUAL)
+        found = charset_normalizer.from_bytes(content, threshold=math.inf, cp_isolation=_USUAL)
         if not found:
             raise PhalanxError(
                 f"{source} is not text in a usual encoding. If it is text, give --encoding."
