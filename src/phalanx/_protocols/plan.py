@@ -41,7 +41,7 @@ class Plan:
     """Whether the final model is also scored on held-out rows. It changes nothing else."""
 
     constants = False
-    """Whether the model has buffers that may be constants. It is known once the model is tried."""
+    """Whether the model has buffers that may be constants, once `check_fit` has been told."""
 
     shapes: Shapes
     """The model's, once `check_fit` has been given them."""
@@ -227,8 +227,8 @@ class Plan:
         """The configuration as plain values. `run` takes them again, unless objects were given."""
         return {key: _plain(value) for key, value in self.config}
 
-    def check_fit(self, shapes: Shapes) -> None:
-        self.shapes = shapes
+    def check_fit(self, shapes: Shapes, constants: bool) -> None:
+        self.shapes, self.constants = shapes, constants
         methods: list[Any] = [*self.defence._links, *self.campaign.attacks]
         for method in methods:
             method.check_fit(self.inputs, shapes)

@@ -34,8 +34,7 @@ def make_plans(
     Plans that must be `validated` hold out a tenth of their rows, if they have no such set."""
     loader, plans = Loader(), []
     done: set[Any] = set()
-    shapes: dict[Any, Shapes] = {}
-    constants: dict[Any, bool] = {}
+    tried: dict[Any, tuple[Shapes, bool]] = {}
     starts: dict[Any, Start] = {}
 
     def first_time(*key: Any) -> bool:
@@ -74,12 +73,11 @@ def make_plans(
                 with single_threaded_libraries():
                     network, feed = new_network(trial)
                     new_training(trial, network, feed)
-                shapes[data.shape, model] = model_function(trial, network).shapes
-                constants[data.shape, model] = network.may_have_constants
+                shapes = model_function(trial, network).shapes
+                tried[data.shape, model] = shapes, network.may_have_constants
                 if plan.start is not None:
                     plan.start.compare(documents(feed))
-            plan.constants = constants[data.shape, model]
-            plan.check_fit(shapes[data.shape, model])
+            plan.check_fit(*tried[data.shape, model])
     for warning in {str(each.message): each for each in caught}.values():
         warnings.warn(warning.message, stacklevel=3)
     return plans

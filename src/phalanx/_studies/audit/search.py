@@ -51,8 +51,7 @@ class Search:
             try:
                 with warnings.catch_warnings(action="ignore", category=PhalanxWarning):
                     plan = Plan(config, self.clean.data)
-                plan.constants = self.clean.constants
-                plan.check_fit(self.clean.shapes)
+                plan.check_fit(self.clean.shapes, self.clean.constants)
                 plans.append(plan)
             except PhalanxError as error:
                 # It is no news that an attack needs classes, or that a built-in needs images.
