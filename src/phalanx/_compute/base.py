@@ -1,5 +1,6 @@
 """What a back end supplies: a few primitives on one block of columns."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -53,6 +54,36 @@ class Window(NamedTuple):
     low: int
     high: int
     nearest: int = 0
+
+
+class Band(NamedTuple):
+    """A weighted window. A column's sorted values lie end to end, each as long as its row's
+    `units`, and the part from `low` to `high` is averaged. Whole numbers keep that exact: rounding
+    would let a sliver of a huge value in.
+
+    For a `median`, it is the mean of the two values that reach `low` and pass `high`.
+    """
+
+    units: Indices
+    low: int
+    high: int
+    median: bool = False
+
+    @classmethod
+    def of(cls, weights: Floats, trim: float | None = None) -> "Band":
+        """All but `trim` at either end; without it, the median."""
+        scale = 53 - int(np.frexp(weights.sum())[1])
+        units = np.maximum(np.rint(np.ldexp(weights, scale)), 1).astype(np.int64)
+        total = int(units.sum())
+        if trim is not None and 2 * (cut := round(math.ldexp(trim, scale))) < total:
+            return cls(units, cut, total - cut)
+        tolerance = total >> 40
+        return cls(units, total // 2 - tolerance, total // 2 + tolerance, True)
+
+    @property
+    def reaches(self) -> tuple[int, int]:
+        """The lengths at which its least and its greatest value are first reached."""
+        return (self.low, self.high + 1) if self.median else (self.low + 1, self.high)
 
 
 class Sums(NamedTuple):
@@ -124,6 +155,11 @@ class Backend(ABC):
         self, block: Block, window: Window, out: Array, kept: Floats | None = None
     ) -> bool:
         """The same into `out`, and whether all values are finite."""
+
+    @abstractmethod
+    def band_mean(self, block: Block, band: Band, kept: Floats | None = None) -> Array:
+        """Each column's mean over `band`. Adds to `kept` each row's part in it; equal values at an
+        edge share theirs by weight."""
 
     def narrow_into(self, values: Array, out: Array) -> bool:
         """Copy a vector into another float type, and say whether it is finite there."""

@@ -15,7 +15,13 @@ _MAX_GRAM_ROWS, _MAX_KEPT = 2048, 1 << 22
 
 
 def weiszfeld(
-    source: Source, median: Source | None, scale: float, nu: float, tolerance: float, most: int
+    source: Source,
+    shares: Floats,
+    median: Source | None,
+    scale: float,
+    nu: float,
+    tolerance: float,
+    most: int,
 ) -> tuple[Floats, int]:
     """A step costs a pass over the rows, or next to nothing once their Gram matrix is known. So
     passes are taken only while the rest are expected to cost less than that matrix. They start
@@ -29,7 +35,7 @@ def weiszfeld(
         point, moved = _Point(source, median, scale), math.inf
         while True:
             weights = np.maximum(point.distances, nu)
-            weights, steps, last = weights.min() / weights, steps + 1, moved
+            weights, steps, last = weights.min() / weights * shares, steps + 1, moved
             moved, norm = point.move(weights) if steps < most else (0.0, 1.0)
             enough = tolerance * max(norm, nu)
             if moved < enough:
@@ -38,7 +44,7 @@ def weiszfeld(
                 break
         centre = point.row
     gram = passes.gram(source, scale, centre)
-    weights, more = in_span(gram, nu * scale, tolerance, most - steps)
+    weights, more = in_span(gram, shares, nu * scale, tolerance, most - steps)
     return weights, steps + more
 
 

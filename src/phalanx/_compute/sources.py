@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from phalanx._compute import select
-from phalanx._compute.base import Backend, Block, Mixing, Window
+from phalanx._compute.base import Backend, Band, Block, Mixing, Window
 from phalanx._compute.networks import MAX_NETWORK
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT32, Array, DType, Floats, Indices
@@ -314,9 +314,9 @@ class Mapped(Computed):
 
 
 class WindowMean(Computed):
-    """One row: each column's mean over a window of ranks."""
+    """One row: each column's mean over a window of ranks, or a band."""
 
-    def __init__(self, parent: Source, window: Window, explain: bool = False) -> None:
+    def __init__(self, parent: Source, window: Window | Band, explain: bool = False) -> None:
         super().__init__(parent, 1)
         self.window = window
         self.tallies: dict[Span, Floats] | None = {} if explain else None
@@ -328,8 +328,10 @@ class WindowMean(Computed):
         kept = None
         if self.tallies is not None:
             kept = self.tallies[lo, hi] = np.zeros(self.parent.n)
-        mean = self.backend.window_mean(self.parent.block(lo, hi), self.window, kept)
-        return mean[None]
+        block = self.parent.block(lo, hi)
+        if isinstance(self.window, Band):
+            return self.backend.band_mean(block, self.window, kept)[None]
+        return self.backend.window_mean(block, self.window, kept)[None]
 
     def kept(self) -> Floats:
         """How often each row was in the window. Blocks already read are not read again."""

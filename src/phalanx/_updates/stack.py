@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from phalanx._compute import geometric, neighbors, passes, sources
-from phalanx._compute.base import Backend, Mixing, Window
+from phalanx._compute.base import Backend, Band, Mixing, Window
 from phalanx._compute.sources import Dense, Source
 from phalanx._compute.spectral import top_direction
 from phalanx._core import arrays
@@ -54,6 +54,9 @@ class Stack:
     fields: MutableMapping[str, NDArray[Any]]
     ids: Sequence[Hashable] | None = None
     """The client behind each row, or None where rows no longer stand for single clients."""
+    weights: Floats | None = None
+    """In a weighted chain, each row's capped weight; None where all count alike. They are multiples
+    of 2⁻⁵² with a total of at most 2, so that their sums are exact."""
     _source: Source
     _layout: Layout | None = None
     _recoded = False
@@ -244,12 +247,16 @@ class Stack:
         variance, places[live] = top_direction(gram, weights[live] / weights.sum())
         return math.sqrt(max(variance, 0.0)) / self._scale(), places
 
-    def weiszfeld(self, nu: float, tolerance: float, steps: int) -> tuple[Floats, int]:
+    def weiszfeld(
+        self, nu: float, tolerance: float, steps: int, weights: ArrayLike | None = None
+    ) -> tuple[Floats, int]:
         """The rows' weights in their geometric median, and the steps taken. Each step weighs a row
-        by 1 / max(`nu`, its distance), starting from the coordinate-wise median."""
+        by its own weight over max(`nu`, its distance), starting from the coordinate-wise median."""
         made = (self._known or {}).get(passes.median_window(len(self)))
-        median = None if made is None else made.row
-        return geometric.weiszfeld(self._source, median, self._scale(), nu, tolerance, steps)
+        median, own = None if made is None else made.row, np.ones(len(self))
+        if weights is not None:
+            median, own = self.trimmed(weights)._source, self._per_row(weights).copy()
+        return geometric.weiszfeld(self._source, own, median, self._scale(), nu, tolerance, steps)
 
     def mean(self, weights: ArrayLike | None = None) -> Array:
         """The mean row, weighted if weights are given."""
@@ -314,6 +321,7 @@ class Stack:
         taken = self._derive(
             self._source.take(chosen), ids, lambda s: np.bincount(chosen, s, n).astype(float)
         )
+        taken.weights = None if self.weights is None else self.weights[chosen]
         if self._known and "squares" in self._known:
             taken._known = {"squares": self._known["squares"][chosen]}
         return taken
@@ -375,6 +383,17 @@ class Stack:
         weights = used.astype(FLOAT64)
         return self._mixed(Mixing(rows, weights, weights.sum(axis=1), len(self)), None)
 
+    def mixed(self, matrix: ArrayLike) -> "Stack":
+        """One row for each of an m × n matrix's: the sum of the rows, weighted by it. Rows of
+        weight 0 cost nothing."""
+        dense = np.asarray(arrays.to_host(matrix), FLOAT64)
+        if dense.ndim != 2 or dense.shape[1] != len(self) or not len(dense):
+            raise PhalanxError(f"Expected a matrix of m × {len(self)}, not {dense.shape}.")
+        each = max(int(np.count_nonzero(dense, axis=1).max()), 1)
+        rows = np.argsort(dense == 0, axis=1, kind="stable")[:, :each].copy()
+        weights = np.take_along_axis(dense, rows, axis=1)
+        return self._mixed(Mixing(rows, weights, np.ones(len(rows)), len(self)), None)
+
     def mapped(self, function: OnBlock) -> "Stack":
         """Each block of columns replaced by `function(values, lo, hi)`, of the same shape."""
         return self._derive(sources.Mapped(self._source, len(self), function), self.ids)
@@ -408,6 +427,19 @@ class Stack:
         row = sources.WindowMean(self._source, window, self._explain)
         return self._derive(row, None, lambda _: row.kept())
 
+    def trimmed(self, weights: ArrayLike, trim: float | None = None) -> "Stack":
+        """A stack of one row: in each column, the weighted mean once a weight of `trim` is taken
+        from either end, the last value in part. Without `trim`, the weighted median.
+
+        >>> Stack(np.array([[9.0], [1.0], [2.0]])).trimmed([1, 2, 1], 1)[0]
+        array([1.5])
+        """
+        own = self._per_row(weights)
+        if not (own.min() > 0 and own.sum() < np.inf and 0 <= 2 * (trim or 0) <= own.sum()):
+            raise PhalanxError("trimmed needs weights above 0, and a trim of up to half their sum.")
+        row = sources.WindowMean(self._source, Band.of(own, trim), self._explain)
+        return self._derive(row, None, lambda _: row.kept())
+
     def reduced(self, function: OnBlock) -> "Stack":
         """A stack of one row, whose columns lo to hi are `function(values, lo, hi)`."""
         row = sources.Mapped(self._source, 1, lambda *block: function(*block)[None])
@@ -433,6 +465,8 @@ class Stack:
         stack = Stack._over(source, ids, self._layout)
         stack._parent, stack._explain = (self, trace), self._explain
         stack._recoded = self._recoded or source.d != self._source.d
+        if source.n == self._source.n:
+            stack.weights = self.weights
         if self._known is None:
             stack._known = None
         return stack

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from phalanx._compute import threads
-from phalanx._compute.base import Backend, Draw, Mixing, Sums, Window
-from phalanx._compute.cpu import groups, linear, pairs, ranks
+from phalanx._compute.base import Backend, Band, Draw, Mixing, Sums, Window
+from phalanx._compute.cpu import bands, groups, linear, pairs, ranks
 from phalanx._compute.cpu.simd import LANES
 from phalanx._compute.networks import MAX_NETWORK, loading, program
 from phalanx._core import arrays
@@ -139,13 +139,23 @@ class CpuBackend(Backend):
         self, block: Rows, window: Window, out: Array, kept: Floats | None = None
     ) -> bool:
         kept = _NOTHING if kept is None else kept
-        n, ordered = len(block.addresses), block
-        if n > MAX_NETWORK:
-            ordered, steps = self.wrap(np.sort(self.dense(block, block.like.dtype), 0)), loading(n)
-        else:
-            steps = program(n, None if window.nearest else window[:2])
-        finite: bool = ranks.window_mean(*block[:2], ordered.addresses, steps, *window, kept, out)
+        sorting = self._sorting(block, None if window.nearest else window[:2])
+        finite: bool = ranks.window_mean(
+            *block[:2], sorting[0].addresses, sorting[1], *window, kept, out
+        )
         return finite
+
+    def _sorting(self, block: Rows, cuts: tuple[int, ...] | None) -> tuple[Rows, Indices]:
+        """The rows for the network to read, and its program."""
+        if (n := len(block.addresses)) > MAX_NETWORK:
+            return self.wrap(np.sort(self.dense(block, block.like.dtype), 0)), loading(n)
+        return block, program(n, cuts)
+
+    def band_mean(self, block: Rows, band: Band, kept: Floats | None = None) -> Array:
+        (ordered, steps), out = self._sorting(block, None), np.empty(block.width)
+        search, kept = bands.searches(band), _NOTHING if kept is None else kept
+        bands.band_mean(*block[:2], ordered.addresses, steps, tuple(band), search, kept, out)
+        return out
 
     def narrow_into(self, values: Array, out: Array) -> bool:
         if out.dtype not in _LIKE:

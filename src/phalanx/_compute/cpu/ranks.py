@@ -11,12 +11,12 @@ from phalanx._compute.cpu.simd import at, pointer
 from phalanx._compute.cpu.wires import SORT_BYTES
 from phalanx._core.arrays import Floats, Indices
 
-_AHEAD = 128
+AHEAD = 128
 """About how many wires are on their way from memory."""
 
 
 @kernel
-def _fill(rows: Indices, lo: int, used: int, tile: Any) -> None:
+def fill(rows: Indices, lo: int, used: int, tile: Any) -> None:
     columns = SORT_BYTES // tile.itemsize
     for i in range(len(rows)):
         x, into = pointer(rows[i] + lo * tile.itemsize, tile), at(tile, i * columns)
@@ -115,13 +115,13 @@ def window_mean(
     tile, edges = scratch((n + 8) * columns, like), scratch(5 * columns, like)
     original, places = scratch(n * columns * explain, like), scratch(n * columns * explain, like)
     work, own = np.zeros((3, columns)), np.int64(tile.ctypes.data) + SORT_BYTES * np.arange(n)
-    ahead, finite, spoilt = (_AHEAD // n + 1) * SORT_BYTES + 63, True, True
+    ahead, finite, spoilt = (AHEAD // n + 1) * SORT_BYTES + 63, True, True
     for lo in range(0, width, columns):
         used, sources, skip = min(columns, width - lo), at(ordered, 0), lo * like.itemsize
         if spoilt:  # NaN may have moved anywhere.
             tile[: n * columns], tile[n * columns :] = 0.0, np.inf
         if used < columns:  # A whole wire would reach past the end of the row.
-            _fill(ordered, lo, used, tile)
+            fill(ordered, lo, used, tile)
             sources, skip = at(own, 0), 0
         spoilt = not wires.run_program(
             at(tile, 0), at(program, 0), len(program), sources, skip, ahead
@@ -135,7 +135,7 @@ def window_mean(
         for j in range(0 if direct else used):
             out[lo + j] = means[j]
         if explain:
-            _fill(rows, lo, used, original)
+            fill(rows, lo, used, original)
             wires.span_wires(window, high - low, at(edges, 0))
             _edges(tile, n, work[1], low, size, nearest > 0, used, edges)
             wires.credit(at(original, 0), n, at(edges, 0), at(places, 0))

@@ -20,7 +20,9 @@ def _quadratic(gram: Floats, weights: Floats, product: Floats) -> float:
 
 
 @kernel
-def in_span(gram: Floats, nu: float, tolerance: float, most: int) -> tuple[Floats, int]:
+def in_span(
+    gram: Floats, shares: Floats, nu: float, tolerance: float, most: int
+) -> tuple[Floats, int]:
     """The rows' weights, and the steps taken from the Gram matrix's centre. Its last row is the
     origin's, and `nu` is in its units."""
     n = len(gram) - 1
@@ -32,9 +34,9 @@ def in_span(gram: Floats, nu: float, tolerance: float, most: int) -> tuple[Float
             change[i] = max(np.sqrt(max(gram[i, i] - 2 * pulled[i] + length, 0.0)), nu)
             least = min(least, change[i])
         for i in range(n):
-            total += least / change[i]
+            total += least / change[i] * shares[i]
         for i in range(n):
-            weight = least / change[i] / total
+            weight = least / change[i] * shares[i] / total
             change[i], weights[i] = weight - weights[i], weight
         moved = np.sqrt(max(_quadratic(gram, change, pulled), 0.0))
         length = _quadratic(gram, weights, pulled)

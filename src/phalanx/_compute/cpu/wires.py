@@ -1,7 +1,7 @@
 """Vector instructions for the sorting network. A wire is one row of a tile of columns."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -190,3 +190,51 @@ def credit(builder: Any, tile: Any, n: Any, edges: Any, kept: Any) -> None:
             share = where(">", x, least, where("<", x, most, inside, zero), zero)
             share = where("==", x, least, parts[0], where("==", x, most, parts[1], share))
             builder.store(builder.fadd(builder.load(total, align=1), share), total, align=1)
+
+
+def _strips(builder: Any, tile: Any) -> Iterator[tuple[Any, Callable[..., Any]]]:
+    """Emit a loop over a wire in strips that fit the registers. It gives a strip's width, and a
+    function from a pointer, and a wire's number, to that strip there."""
+    width, columns = 4 * LANES, _wire(tile).count
+    with cgutils.for_range(builder, _INT64(columns // width)) as strip:
+
+        def place(base: Any, row: Any = None) -> Any:
+            offset = _index(builder, (row or _INT64(0), columns), (strip.index, width))
+            return _at(builder, base, offset, ir.VectorType(base.type.pointee, width))
+
+        yield width, place
+
+
+@_instruction(types.void)
+def weigh(builder: Any, tile: Any, n: Any, units: Any, bounds: Any, out: Any) -> None:
+    """In each column, the `units` of the wires whose value is at most its bound."""
+    for width, place in _strips(builder, tile):
+        whole, bound = ir.VectorType(_INT64, width), builder.load(place(bounds), align=1)
+        (slot,) = _accumulators(builder, 1, whole)
+        with cgutils.for_range(builder, n) as loop:
+            x, total = builder.load(place(tile, loop.index), align=1), builder.load(slot)
+            own = _splat(builder, builder.load(builder.gep(units, [loop.index])), whole)
+            within = builder.fcmp_ordered("<=", x, bound)
+            builder.store(builder.select(within, builder.add(total, own), total), slot)
+        builder.store(builder.load(slot), place(out), align=1)
+
+
+@_instruction(types.void)
+def sum_clamped(
+    builder: Any, tile: Any, n: Any, units: Any, least: Any, most: Any, out: Any
+) -> None:
+    """In each column, the sum of `units` × (the value, held between two wires, less `least`)."""
+    for width, place in _strips(builder, tile):
+        wide = ir.VectorType(ir.DoubleType(), width)
+        low, high = (builder.load(place(edge), align=1) for edge in (least, most))
+        (slot,) = _accumulators(builder, 1, wide)
+        with cgutils.for_range(builder, n) as loop:
+            x = builder.load(place(tile, loop.index), align=1)
+            x = builder.select(builder.fcmp_ordered(">", x, low), x, low)
+            x = builder.select(builder.fcmp_ordered("<", x, high), x, high)
+            gap = builder.fsub(*(v if v.type == wide else builder.fpext(v, wide) for v in (x, low)))
+            own = builder.sitofp(builder.load(builder.gep(units, [loop.index])), ir.DoubleType())
+            builder.store(
+                _fused(builder, _splat(builder, own, wide), gap, builder.load(slot)), slot
+            )
+        builder.store(builder.load(slot), place(out), align=1)

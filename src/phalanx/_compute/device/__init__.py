@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx._compute.base import Backend, Draw, Mixing, Sums, Window
+from phalanx._compute.base import Backend, Band, Draw, Mixing, Sums, Window
 from phalanx._compute.device import pcg, ranks
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT32, FLOAT64, Array, DType, Floats, Indices
@@ -157,6 +157,13 @@ class TorchBackend(Backend):
         if not explain:
             return mean, block[:0]
         return mean, ranks.window_places(block, window, least, most, mean.dtype)
+
+    def band_mean(self, block: Tensor, band: Band, kept: Floats | None = None) -> Array:
+        units, explain = self._moved(band.units), kept is not None
+        mean, places = ranks.band_mean(self.asarray(block), units, band, explain)
+        if kept is not None:
+            kept += self._row_sums(places)
+        return mean
 
     def random(self, kind: Draw, seed: int, lo: int, hi: int) -> Array:
         if self.wide != FLOAT64:
