@@ -20,7 +20,7 @@ from phalanx._core.arrays import Floats
 from phalanx._core.atomic import PathLike
 from phalanx._core.console import progress_bar
 from phalanx._core.state import load_state, save_state
-from phalanx._protocols.aggregate import Aggregation, defend_intake, report
+from phalanx._protocols.aggregate import Aggregation, defend_intake, report, require_weights
 from phalanx._protocols.supplies import given
 from phalanx._updates.intake import Intake
 from phalanx._updates.tree import BadUpdateError
@@ -96,6 +96,7 @@ def aggregate_files(
     if len(paths) < len(names):
         raise PhalanxError("Two files have the same id.")
     defence._check(len(names), f)
+    require_weights(defence, weights)
     unread = _oversized(inputs, own) | unread
     earlier = load_state(state) if state is not None and os.path.exists(state) else None
     opened = {

@@ -35,7 +35,7 @@ def aggregate(
     reference: Annotated[Path | None, _file("The server's own update, for fltrust.")] = None,
     state: Annotated[Path | None, _file("Carries the rule's state between calls.")] = None,
     weights: Annotated[
-        list[str] | None, typer.Option(metavar="X,Y,...", help="One for each file, for the mean.")
+        list[str] | None, typer.Option(metavar="X,Y,...", help="One a file, for weighted rules.")
     ] = None,
     ids: Annotated[
         list[str] | None,
@@ -84,6 +84,7 @@ def aggregate(
         "distance": dict(zip(result.accepted, result.measurements["distances"], strict=True)),
         "budget_exceeded": result.budget_exceeded,
         "weights_ignored": result.measurements.get("weights_ignored", False),
+        "weight_cap": result.measurements.get("weight_cap"),
     }
     print_json(document) if json else printing.merge(document)
 

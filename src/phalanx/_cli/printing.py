@@ -190,7 +190,11 @@ def merge(found: dict[str, Any]) -> None:
     if found["budget_exceeded"]:
         print("More than f files were rejected, so the rule's promise does not hold.")
     if found["weights_ignored"]:
-        print("The weights were ignored: they reach only a final mean.")
+        print("The weights were ignored: they are for mean, and for rules with weighted=True.")
+    if found["weight_cap"] is not None:
+        print(
+            f"Weights were capped at {found['weight_cap']:.6g}, so that no f files hold too much."
+        )
     print(f"Wrote {found['out']}")
 
 

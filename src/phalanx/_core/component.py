@@ -1,5 +1,6 @@
 """Components: frozen classes whose fields are their only schema, registered by name."""
 
+import inspect
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence, Set
@@ -145,8 +146,17 @@ class Component(Schema):
 
     @classmethod
     def _parameters(cls) -> list[str]:
-        """Field names in positional order: keyword-only ones come last."""
-        return sorted(cls.model_fields, key=lambda key: bool(cls.model_fields[key].kw_only))
+        """Field names in positional order: keyword-only ones come last, and hold no place for a
+        subclass's field of the same name."""
+        placed = [
+            key
+            for base in reversed(cls.__mro__)
+            for key in inspect.get_annotations(base)
+            if not getattr(getattr(base, "model_fields", {}).get(key), "kw_only", False)
+        ]
+        fields = cls.model_fields
+        order = [key for key in dict.fromkeys([*placed, *fields]) if key in fields]
+        return sorted(order, key=lambda key: bool(fields[key].kw_only))
 
     @classmethod
     def _from_call(cls, call: spec.Call) -> Self:

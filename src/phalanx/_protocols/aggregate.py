@@ -11,10 +11,11 @@ from phalanx._core import arrays
 from phalanx._protocols.supplies import gathered, given
 from phalanx._updates.intake import Intake
 from phalanx._updates.stack import Stack
-from phalanx.errors import PhalanxError
+from phalanx.errors import PhalanxError, warn
 from phalanx.rules import State
 from phalanx.rules._chain import Chain, as_chain
 from phalanx.rules._defend import Outcome, check_f, defend
+from phalanx.rules._weights import uneven
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,8 @@ def aggregate(
             nesting of dicts, lists and tuples of them, where a leaf may be None for everyone.
         rule: A spec such as "nnm+trimmed_mean", a rule object, or a `chain`.
         f: How many bad clients to withstand. Rules whose formula holds f need it.
-        weights: One number a client, as a sequence or by id. They reach only a final `mean`.
+        weights: One number a client, as a sequence or by id, for `mean` and for rules that say
+            `weighted=True`. Those cap them, and reject a client whose weight is not above 0.
         state: The last round's `.state`.
         base: The global model. With it, `updates` and `reference` are whole models: the rule sees
             their differences from it, and the result is a whole model.
@@ -129,12 +131,12 @@ def defend_intake(
     **options: Any,
 ) -> Outcome:
     defence._check(len(intake.ids), f)
-    by_id = None if weights is None else check_weights(weights, intake.ids, intake.positional)
+    by_id = _weights(weights, intake, defence)
     trusted = None if reference is None else intake.trusted(reference, "reference")
     if trusted is not None and intake.base is not None:
         trusted = Shifted(trusted, intake.base, -1.0)
     left = max((f or 0) - len(intake.rejected), 0)
-    first = defence._links[0].reads_first(len(intake.stack), left)
+    first = defence._first_read(len(intake.stack), left)
     intake.screen(first, options.get("explain", False))
     supplies = gathered(intake, defence._needs, model, objective, root_data)
     if by_id is not None or trusted is not None:
@@ -144,7 +146,33 @@ def defend_intake(
     return defend(defence, intake.stack, f, intake.rejected, supplies, **options)
 
 
-def check_weights(weights: Any, ids: Sequence[Hashable], positional: bool) -> dict[Hashable, float]:
+def require_weights(defence: Chain, weights: Any) -> None:
+    if weights is None and defence._weighted:
+        raise PhalanxError(f"{defence} needs weights: pass weights=, or --weights.")
+
+
+def _weights(given: Any, intake: Intake, defence: Chain) -> dict[Hashable, float] | None:
+    require_weights(defence, given)
+    if given is None:
+        return None
+    by_id = _by_id(given, intake.ids, intake.positional)
+    if defence._capped:  # They are the clients' claims.
+        faults = {key: own for key, own in by_id.items() if not 0 < own < np.inf}
+        intake.reject({k: f"its weight, {v}, is not a count above 0" for k, v in faults.items()})
+        return by_id
+    for key, value in by_id.items():
+        if not 0 <= value < np.inf:
+            raise PhalanxError(
+                f"Weights must be finite and not negative, but client {key!r} has {value}."
+            )
+    if not any(by_id.values()):
+        raise PhalanxError("The weights are all zero: at least one must be positive.")
+    if not defence._takes_weights and uneven(by_id.values()):
+        warn(defence._ignores_sizes)
+    return by_id
+
+
+def _by_id(weights: Any, ids: Sequence[Hashable], positional: bool) -> dict[Hashable, float]:
     if isinstance(weights, Mapping):
         if missing := [key for key in ids if key not in weights]:
             raise PhalanxError(f"weights has no entry for client {missing[0]!r}.")
@@ -157,11 +185,4 @@ def check_weights(weights: Any, ids: Sequence[Hashable], positional: bool) -> di
         raise PhalanxError("weights must be finite numbers, one for each client.") from None
     if values.shape != (len(ids),):
         raise PhalanxError(f"There are {len(ids)} updates, but weights has shape {values.shape}.")
-    for key, value in zip(ids, values.tolist(), strict=True):
-        if not 0 <= value < np.inf:
-            raise PhalanxError(
-                f"Weights must be finite and not negative, but client {key!r} has {value}."
-            )
-    if not values.any():
-        raise PhalanxError("The weights are all zero: at least one must be positive.")
     return dict(zip(ids, values.tolist(), strict=True))

@@ -71,7 +71,7 @@ class Server:
         return replace(verdict, seconds=time.perf_counter() - started)
 
     def _defend(self, sent: Stack, state: State) -> Verdict:
-        first = self.plan.defence._links[0].reads_first(len(sent), self.plan.f)
+        first = self.plan.defence._first_read(len(sent), self.plan.f)
         ids, (sound, bad) = list(sent.ids or ()), sound_rows(sent, first, self.explains)
         supplies = self._supplies(ids, state)
         skipped = Verdict(sound, bad, dict.fromkeys(ids, 0.0) if self.explains else None)

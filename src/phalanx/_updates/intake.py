@@ -77,12 +77,20 @@ class Intake:
 
     def screen(self, first: FirstRead = None, explain: bool = False) -> None:
         """Reject the rows that are not finite."""
-        self.stack, bad = sound_rows(self.stack, first, explain)
-        if not bad:
-            return
+        sound, bad = sound_rows(self.stack, first, explain)
         for key in bad:
             pieces = self.pieces[key] if self.matrix is None else {(): self.matrix[key]}
             self.rejected[key] = _fault(pieces)
+        self._keep(sound)
+
+    def reject(self, reasons: Mapping[Hashable, str]) -> None:
+        """For faults that lie beside the updates."""
+        if reasons:
+            self.rejected |= {**reasons, **self.rejected}
+            self._keep(self.stack.take([key not in reasons for key in self.stack.ids or ()]))
+
+    def _keep(self, sound: Stack) -> None:
+        self.stack = sound
         self._in_order()
         if len(self.rejected) == len(self.ids):
             raise self._nothing_left()

@@ -34,7 +34,7 @@ class Probe:
         return self.known._replace(reference=mean, root_data=rows)
 
     def __call__(self, stack: Stack) -> Outcome:
-        first = self.defence._links[0].reads_first(len(stack), self.f or 0)
+        first = self.defence._first_read(len(stack), self.f or 0)
         stack, bad = sound_rows(stack, first)
         return defend(
             self.defence,

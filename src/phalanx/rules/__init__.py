@@ -5,12 +5,13 @@ from phalanx._core.arrays import Array, Floats
 from phalanx._core.inputs import Inputs, Shapes
 from phalanx._updates.screening import FirstRead
 from phalanx._updates.stack import clip_factors
-from phalanx.rules._base import Rule, Stage, Unconditional
+from phalanx.rules._base import Rule, Stage, Unconditional, Weighable
 from phalanx.rules._chain import Chain, chain
 from phalanx.rules._clustering import hdbscan, k_means
 from phalanx.rules._round import Round
 from phalanx.rules._step import Selection, State, Step
 from phalanx.rules._tools import dropped, kth_magnitudes, last_layer, z_scores
+from phalanx.rules._weights import heaviest, leading
 
 # isort: split
 # The methods import the names above from here, as a user's own would.
@@ -134,14 +135,17 @@ __all__ = [
     "TrimmedMean",
     "Unconditional",
     "WeakDP",
+    "Weighable",
     "Zeno",
     "chain",
     "clip_factors",
     "dropped",
     "hdbscan",
+    "heaviest",
     "k_means",
     "krum_scores",
     "kth_magnitudes",
     "last_layer",
+    "leading",
     "z_scores",
 ]

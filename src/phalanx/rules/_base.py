@@ -5,9 +5,10 @@ from collections.abc import Iterable, Set
 from typing import Any, ClassVar, Literal
 
 import numpy as np
+from pydantic import Field
 
 from phalanx._core.arrays import Array
-from phalanx._core.component import Component, is_builtin
+from phalanx._core.component import Component, is_builtin, registered
 from phalanx._core.inputs import Inputs, Shapes
 from phalanx._updates.screening import FirstRead
 from phalanx._updates.stack import Stack
@@ -38,6 +39,12 @@ class Link(Component):
     remembers_vectors: ClassVar[bool] = False
     """Whether its state holds vectors, which must mean the same in every round."""
 
+    @classmethod
+    def _unknown(cls, key: str) -> PhalanxError:
+        if key == "weighted":
+            return PhalanxError(f"{cls.name} has no weighted form. {weighable()}")
+        return super()._unknown(key)
+
     def accepts(self, n: int, f: int) -> bool:
         """Whether this can run on n rows with a budget of f."""
         return n > 2 * f
@@ -46,6 +53,11 @@ class Link(Component):
     def needs_reference(self) -> bool:
         """Whether the caller must give the server's own update."""
         return "reference" in self._needs
+
+    @property
+    def _weighs(self) -> bool:
+        """Whether it asks for a weighted chain."""
+        return False
 
     def check_size(self, n: int, f: int) -> None:
         """Raise, before any work, if it would take too long."""
@@ -219,3 +231,31 @@ class Unconditional(Link):
 
     def accepts(self, n: int, f: int) -> bool:
         return True
+
+
+class Weighable(Link):
+    """A further base for rules and stages that read `stack.weights`.
+
+    `weighted=True` on one link weighs the whole chain. Its `max_share` is the most of the weight
+    that any f clients may hold; by default, midway between f / n and 1/2.
+    """
+
+    weighted: bool = Field(default=False, kw_only=True)
+    max_share: float | None = Field(default=None, gt=0, lt=0.5, kw_only=True)
+
+    @property
+    def _weighs(self) -> bool:
+        return bool(self._inherited("weighted"))
+
+    @property
+    def _max_share(self) -> Any:
+        return self._inherited("max_share")
+
+    def _inherited(self, name: str) -> Any:
+        """A subclass may have a parameter of that name with another meaning."""
+        field = type(self).model_fields.get(name)
+        return getattr(self, name) if field and field.kw_only else None
+
+
+def weighable() -> str:
+    return f"These take weighted=True: {', '.join(sorted(registered(Weighable)))}."

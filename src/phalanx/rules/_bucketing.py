@@ -4,12 +4,13 @@ import numpy as np
 from pydantic import PositiveInt
 
 from phalanx import Stack
-from phalanx.rules import Round, Stage, State, Step, Unconditional
+from phalanx.rules import Round, Stage, State, Step, Unconditional, Weighable
 
 
-class Bucketing(Unconditional, Stage, name="bucketing"):
+class Bucketing(Unconditional, Weighable, Stage, name="bucketing"):
     """Shuffle the updates anew each round and average groups of `size` (Karimireddy, He and Jaggi,
-    2022). The next link gets ⌈n / size⌉ rows and the same f.
+    2022). The next link gets ⌈n / size⌉ rows and the same f. In a weighted chain, the means are
+    weighted, and a group has the sum of its weights.
 
     >>> phalanx.aggregate(np.array([[1.0], [3.0]]), "bucketing(size=2)+median").value
     array([2.])
@@ -24,4 +25,11 @@ class Bucketing(Unconditional, Stage, name="bucketing"):
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         order = round.rng().permutation(len(stack))
-        return Step(stack.averaged(np.split(order, range(self.size, len(stack), self.size))))
+        groups = np.split(order, range(self.size, len(stack), self.size))
+        if stack.weights is None:
+            return Step(stack.averaged(groups))
+        matrix = np.zeros((len(groups), len(stack)))
+        matrix[np.arange(len(stack)) // self.size, order] = stack.weights[order]
+        mixed = stack.mixed(matrix / matrix.sum(axis=1, keepdims=True))
+        mixed.weights = matrix.sum(axis=1)
+        return Step(mixed)

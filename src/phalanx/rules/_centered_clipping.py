@@ -7,15 +7,16 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from phalanx import Stack
-from phalanx.rules import Floats, Round, Rule, State, Step, clip_factors
+from phalanx.rules import Floats, Round, Rule, State, Step, Weighable, clip_factors
 
 
-class CenteredClipping(Rule, name="centered_clipping"):
+class CenteredClipping(Weighable, Rule, name="centered_clipping"):
     """Move the last result, v, by the mean of the updates' differences from it, each clipped to
     `tau`; do so `steps` times (Karimireddy, He and Jaggi, 2021).
 
     v starts at 0. `tau="auto"` is the median distance to v. The rule is meant for clients with
-    momentum 0.9. The paper's radii are on gradients: multiply them by the learning rate.
+    momentum 0.9. The paper's radii are on gradients: multiply them by the learning rate. With
+    `weighted=True`, that mean and that median are weighted.
 
     >>> phalanx.aggregate(np.array([[2.0], [2.0], [90.0]]), "centered_clipping").value
     array([2.])
@@ -31,24 +32,30 @@ class CenteredClipping(Rule, name="centered_clipping"):
         return 3 * 8 * d
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
-        n = len(stack)
+        weights = np.ones(len(stack)) if stack.weights is None else stack.weights
         centre = None if state is None else stack.asarray(state["centre"])
-        steps = []
+        steps, total = [], float(weights.sum())
         for _ in range(self.steps):
             distances = stack.norms() if centre is None else stack.distances(centre)
-            tau = statistics.median(distances.tolist()) if self.tau == "auto" else self.tau
-            steps.append(pulls := clip_factors(distances, tau))
-            pulled = stack.combined(pulls, n).values()[0]
+            tau = _median(distances, stack.weights) if self.tau == "auto" else self.tau
+            steps.append(pulls := clip_factors(distances, tau) * weights)
+            pulled = stack.combined(pulls, total).values()[0]
             if centre is not None:
-                pulled += (1 - pulls.sum() / n) * centre
+                pulled += (1 - pulls.sum() / total) * centre
             centre = pulled
-        measurements = {"tau": tau, "clipped": int(np.count_nonzero(pulls < 1))}
-        return Step(centre, {"centre": centre}, measurements, lambda: _credit(steps))
+        measurements = {"tau": tau, "clipped": int(np.count_nonzero(pulls < weights))}
+        return Step(centre, {"centre": centre}, measurements, lambda: _credit(steps, total))
 
 
-def _credit(steps: list[Floats]) -> Floats:
+def _median(values: Floats, weights: Floats | None) -> float:
+    if weights is None:
+        return float(statistics.median(values.tolist()))
+    return float(Stack(values[:, None]).trimmed(weights)[0][0])
+
+
+def _credit(steps: list[Floats], total: float) -> Floats:
     """Each step keeps of the earlier ones what its own pulls leave."""
-    credit, n = np.zeros(len(steps[0])), len(steps[0])
+    credit = np.zeros(len(steps[0]))
     for pulls in steps:
-        credit = (1 - pulls.sum() / n) * credit + pulls / n
+        credit = (1 - pulls.sum() / total) * credit + pulls / total
     return credit

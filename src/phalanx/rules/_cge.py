@@ -1,11 +1,12 @@
 """Comparative gradient elimination."""
 
 from phalanx import Stack
-from phalanx.rules import Rule, Selection
+from phalanx.rules import Rule, Selection, Weighable, heaviest, leading
 
 
-class CGE(Rule, name="cge"):
-    """Average the n - f updates of smallest norm (Gupta, Liu and Vaidya, 2021).
+class CGE(Weighable, Rule, name="cge"):
+    """Average the n - f updates of smallest norm (Gupta, Liu and Vaidya, 2021). With
+    `weighted=True`, it keeps all but the weight of the f heaviest clients.
 
     >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "cge", f=1).value
     array([2.])
@@ -14,4 +15,7 @@ class CGE(Rule, name="cge"):
     promise = "bounded shift"
 
     def select(self, stack: Stack, f: int) -> Selection:
+        if (weights := stack.weights) is not None:
+            norms, kept = stack.norms(), weights.sum() - heaviest(weights, f)
+            return Selection.mean(leading(weights, norms, kept), scores=norms)
         return Selection.lowest(stack.norms(), keep=len(stack) - f)

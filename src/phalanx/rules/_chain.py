@@ -1,17 +1,20 @@
 """Chains: stages, then one rule."""
 
 import functools
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from phalanx._core.arrays import Floats
 from phalanx._core.component import RESOLVED, check_needs, is_builtin, resolve_all, unique_names
+from phalanx._updates.screening import FirstRead
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError, TooFewUpdatesError, warn
-from phalanx.rules._base import Link, Rule, Stage
+from phalanx.rules._base import Link, Rule, Stage, Weighable, weighable
 from phalanx.rules._results import as_row, as_stack
 from phalanx.rules._round import NEEDS, Round
 from phalanx.rules._step import Selection, State, Step
+from phalanx.rules._weights import capped, heaviest
 
 
 @dataclass(frozen=True)
@@ -25,7 +28,9 @@ class Chain:
         return "+".join(map(str, self._links))
 
     def kappa(self, n: int, f: int) -> float | None:
-        """The proven κ of the whole chain, if there is one."""
+        """The proven κ of the whole chain, if there is one. With weights, there is none."""
+        if self._weighted:
+            return None
         sizes = self._sizes(n)
         bound = self.rule.kappa(sizes[-1], f)
         for stage, size in reversed(list(zip(self.stages, sizes, strict=False))):
@@ -42,7 +47,29 @@ class Chain:
 
     @functools.cached_property
     def _needs_f(self) -> bool:
-        return any(link.needs_f for link in self._links)
+        return self._capped or any(link.needs_f for link in self._links)
+
+    @functools.cached_property
+    def _weighted(self) -> bool:
+        """Whether it asks for weights."""
+        return any(link._weighs for link in self._links)
+
+    @property
+    def _averages(self) -> bool:
+        """Whether it is FedAvg, which promises nothing, and so has no use for a cap."""
+        return not self.stages and self.rule.takes_weights and self.rule.promise == "none"
+
+    @functools.cached_property
+    def _capped(self) -> bool:
+        return self._weighted and not self._averages
+
+    @functools.cached_property
+    def _max_share(self) -> float | None:
+        shares = (link._max_share for link in self._links if isinstance(link, Weighable))
+        return min(filter(None, shares), default=None)
+
+    def _first_read(self, n: int, f: int) -> FirstRead:
+        return None if self._capped else self._links[0].reads_first(n, f)
 
     @functools.cached_property
     def _needs(self) -> dict[str, str]:
@@ -88,7 +115,16 @@ class Chain:
 
     @functools.cached_property
     def _takes_weights(self) -> bool:
-        return self.rule.takes_weights and all(stage.keeps_clients for stage in self.stages)
+        kept = all(stage.keeps_clients for stage in self.stages)
+        return self._weighted or (self.rule.takes_weights and kept)
+
+    @property
+    def _ignores_sizes(self) -> str:
+        name = self.rule.name if isinstance(self.rule, Weighable) else "trimmed_mean"
+        return (
+            f"The clients' sizes differ greatly, but {self} counts them all alike, which can cost "
+            f"much accuracy. Use {name}(weighted=True)."
+        )
 
     def _sizes(self, n: int) -> list[int]:
         sizes = [n]
@@ -111,10 +147,11 @@ class Chain:
         if (key := (n, f)) in self._fits:
             return
         if f is None and self._needs_f:
-            needy = next(link for link in self._links if link.needs_f)
+            needy = next(link for link in self._links if link.needs_f or link._weighs)
             most = self._largest_f(n, n)
+            shown = needy.name if needy.needs_f else needy
             raise PhalanxError(
-                f"{needy.name} needs f, the number of bad clients to withstand. "
+                f"{shown} needs f, the number of bad clients to withstand. "
                 + (f"With n = {n}, pass f from 0 to {most}." if most is not None else "Pass f=...")
             )
         f = f or 0
@@ -163,6 +200,8 @@ class Chain:
             if len(stack) != stage.outputs(len(before)) and not round.rest_accepts(len(stack)):
                 round = replace(round, f=rest._fitted(name, len(stack), round.f))
                 measurements[f"{name}/f"] = round.f
+            if stack.weights is not None and len(stack) != len(before):
+                stack.weights = self._recapped(stack.weights, round.f)
         name, size = self._names[-1], stack.shape[1]
         step = self.rule._play(stack, states.get(name), round._for(name, size, self._needs))
         row = as_row(name, stack, kept(name, step), size)
@@ -174,6 +213,12 @@ class Chain:
                 step = stage.finish(row.values()[0], new_states.get(name), round)
                 row = as_row(name, row, kept(name, step), round.size)
         return Step(row, new_states, measurements)
+
+    def _recapped(self, weights: Floats, f: int) -> Floats | None:
+        """Among fewer rows, f may hold more."""
+        if heaviest(weights, f) < (self._max_share or 0.5) * weights.sum():
+            return weights
+        return capped(weights, f, self._max_share)[0]
 
     def _fitted(self, stage: str, n: int, f: int) -> int:
         """The most of f that is left after a stage has dropped too many rows."""
@@ -235,7 +280,18 @@ def chain(*links: Any) -> Chain:
     if len(stages) < len(parts) - 1:
         early = next(link for link in parts if not isinstance(link, Stage))
         raise PhalanxError(f"{early.name} is a rule, so it can only come last in a chain.")
+    _check_weighable(parts)
     return Chain(tuple(stages), parts[-1])
+
+
+def _check_weighable(links: Sequence[Link]) -> None:
+    weighted = any(link._weighs for link in links)
+    for link in links:
+        if isinstance(link, Weighable):
+            if link._max_share and not weighted:
+                raise PhalanxError(f"max_share caps weights: give {link.name} weighted=True.")
+        elif weighted and not (isinstance(link, Stage) and link.keeps_clients):
+            raise PhalanxError(f"{link.name} has no weighted form. {weighable()}")
 
 
 def as_chain(given: Any) -> Chain:

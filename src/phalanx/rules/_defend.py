@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from phalanx._core import seeds
 from phalanx._updates.intake import summarise
 from phalanx._updates.stack import Stack
@@ -12,6 +14,7 @@ from phalanx.rules._chain import Chain
 from phalanx.rules._results import shares, usage
 from phalanx.rules._round import Round
 from phalanx.rules._step import State
+from phalanx.rules._weights import capped
 
 _BLANK = Round(f=0)
 
@@ -84,9 +87,16 @@ def defend(
         _model=supplies.model,
         _root_data=supplies.root_data,
     )
-    stack._explain = explain
-    step = defence._run(stack, states, round)
-    measurements = {"budget_exceeded": f is not None and len(rejected) > f, **step.measurements}
+    stack._explain, rows = explain, stack
+    measurements: dict[str, Any] = {"budget_exceeded": f is not None and len(rejected) > f}
+    if defence._capped and supplies.weights is not None:
+        counts = np.array([supplies.weights[key] for key in stack.ids or ()], np.float64)
+        rows = stack._derive(stack._source, stack.ids)
+        rows._known, (rows.weights, most) = stack._known, capped(counts, left, defence._max_share)
+        measurements["weight_cap"] = most if most < counts.max() else None
+        round = round._but(weights=dict(zip(stack.ids or (), counts.clip(max=most), strict=True)))
+    step = defence._run(rows, states, round)
+    measurements |= step.measurements
     if supplies.weights is not None:
         measurements["weights_ignored"] = not defence._takes_weights
     state = close_state(step.state or {}, defence._names, index, size) | {"clients": clients}

@@ -5,15 +5,15 @@ import math
 from pydantic import PositiveFloat, PositiveInt
 
 from phalanx import Stack
-from phalanx.rules import FirstRead, Rule, Selection
+from phalanx.rules import FirstRead, Rule, Selection, Weighable
 
 
-class GeometricMedian(Rule, name="geometric_median"):
+class GeometricMedian(Weighable, Rule, name="geometric_median"):
     """The point with the least sum of distances to the updates (Pillutla et al., 2022).
 
     Smoothed Weiszfeld steps, with weights 1 / max(`nu`, distance), start at the coordinate-wise
     median. They stop when the point z moves less than `tolerance` × max(‖z‖, `nu`), or after
-    `steps`. With r = f / (n - 2f), κ = 4(1 + r)².
+    `steps`. With r = f / (n - 2f), κ = 4(1 + r)². With `weighted=True`, the sum is weighted.
 
     >>> phalanx.aggregate(np.array([[1.0], [2.0], [90.0]]), "geometric_median").value.round(4)
     array([2.])
@@ -29,7 +29,7 @@ class GeometricMedian(Rule, name="geometric_median"):
         return (n - 1) // 2, n // 2 + 1
 
     def select(self, stack: Stack, f: int) -> Selection:
-        weights, steps = stack.weiszfeld(self.nu, self.tolerance, self.steps)
+        weights, steps = stack.weiszfeld(self.nu, self.tolerance, self.steps, stack.weights)
         return Selection.mean(weights, steps=steps)
 
     def kappa(self, n: int, f: int) -> float:

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from phalanx import Stack
-from phalanx.rules import FirstRead, Round, Rule, Selection, State, Step
+from phalanx.rules import FirstRead, Round, Rule, Selection, State, Step, Weighable
 
 
 class _Scored(Rule):
@@ -66,8 +66,9 @@ class _Counted(Rule):
     m: PositiveInt | None = None
 
 
-class MultiKrum(_Scored, _Counted, name="multi_krum"):
+class MultiKrum(Weighable, _Scored, _Counted, name="multi_krum"):
     """The mean of the `m` updates of lowest Krum score, by default n - f (Blanchard et al., 2017).
+    With `weighted=True` the same are chosen, and their mean is weighted.
 
     >>> updates = np.array([[0.0], [1.0], [3.0], [4.0], [90.0]])
     >>> phalanx.aggregate(updates, "multi_krum", f=1).value
@@ -85,4 +86,4 @@ class MultiKrum(_Scored, _Counted, name="multi_krum"):
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         selection, winners = self._best(stack, round.f, self.m or len(stack) - round.f)
-        return Step(selection, None, {"selected": winners})
+        return Step(selection.weighed(stack.weights), None, {"selected": winners})

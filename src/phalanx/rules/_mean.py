@@ -3,11 +3,13 @@
 import numpy as np
 
 from phalanx import Stack, TooFewUpdatesError
-from phalanx.rules import Round, Rule, Selection, State, Step, Unconditional
+from phalanx.rules import Round, Rule, Selection, State, Step, Unconditional, Weighable
 
 
-class Mean(Unconditional, Rule, name="mean"):
+class Mean(Unconditional, Weighable, Rule, name="mean"):
     """The mean, weighted if weights are given (McMahan et al., 2017). One client can set it.
+
+    `weighted=True` asks for them. They are capped only behind a stage: alone, this is FedAvg.
 
     >>> phalanx.aggregate(np.array([[1.0], [4.0]]), "mean", weights=[2, 1]).value
     array([2.])
@@ -17,9 +19,11 @@ class Mean(Unconditional, Rule, name="mean"):
     takes_weights = streams = True
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
-        if round.weights is None:
+        if stack.weights is not None:
+            return Step(Selection.mean(stack.weights))
+        if round.weights is None or stack.ids is None:
             return Step(Selection.mean(np.ones(len(stack))))
-        weights = np.array([round.weights[key] for key in stack.ids or ()])
+        weights = np.array([round.weights[key] for key in stack.ids])
         if not weights.any():
             raise TooFewUpdatesError("Too few updates are left: all that remain have weight 0.")
         return Step(Selection.mean(np.ldexp(weights, -np.frexp(weights.max())[1])))

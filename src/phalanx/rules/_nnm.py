@@ -1,14 +1,15 @@
 """Nearest-neighbour mixing, which makes honest updates more alike."""
 
 from phalanx import Stack
-from phalanx.rules import FirstRead, Stage
+from phalanx.rules import FirstRead, Stage, Weighable, heaviest, leading
 
 
-class NNM(Stage, name="nnm"):
+class NNM(Weighable, Stage, name="nnm"):
     """Nearest-neighbour mixing: replace each update by the mean of the n - f nearest, itself
     included (Allouah et al., 2023).
 
-    Before a rule with coefficient κ, the chain has 8f(κ + 1) / (n - f).
+    Before a rule with coefficient κ, the chain has 8f(κ + 1) / (n - f). In a weighted chain, it
+    is the weighted mean of the nearest, up to all but the weight of the f heaviest clients.
 
     >>> phalanx.aggregate(np.array([[1.0], [3.0], [90.0]]), "nnm+median", f=1).value
     array([2.])
@@ -21,7 +22,11 @@ class NNM(Stage, name="nnm"):
         return "nearest"
 
     def transform(self, stack: Stack, f: int) -> Stack:
-        mixed = stack.averaged(stack.nearest(len(stack) - f))
+        if (weights := stack.weights) is None:
+            mixed = stack.averaged(stack.nearest(len(stack) - f))
+        else:
+            kept = weights.sum() - heaviest(weights, f)
+            mixed = stack.mixed(leading(weights, stack.squared_distances(), kept) / kept)
         mixed.ids = stack.ids
         return mixed
 

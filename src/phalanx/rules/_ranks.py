@@ -3,13 +3,14 @@
 import math
 
 from phalanx import Stack
-from phalanx.rules import Array, FirstRead, Round, Rule, State, Step
+from phalanx.rules import Array, FirstRead, Round, Rule, State, Step, Weighable, heaviest
 
 
-class Median(Rule, name="median"):
+class Median(Weighable, Rule, name="median"):
     """The coordinate-wise median; for even n, the mean of the middle two (Yin et al., 2018).
 
-    With r = f / (n - 2f), κ = 4(1 + r)².
+    With r = f / (n - 2f), κ = 4(1 + r)². With `weighted=True`, it is the least value that reaches
+    half the weight.
 
     >>> phalanx.aggregate(np.array([[1.0], [2.0], [90.0]]), "median").value
     array([2.])
@@ -23,6 +24,8 @@ class Median(Rule, name="median"):
         return (n - 1) // 2, n // 2 + 1
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        if stack.weights is not None:
+            return Step(stack.trimmed(stack.weights))
         return Step(stack.ranked((len(stack) - 1) // 2, len(stack) // 2 + 1))
 
     def reduce_without_each(self, stack: Stack, f: int) -> Array:
@@ -33,11 +36,12 @@ class Median(Rule, name="median"):
         return 4 * (1 + r) ** 2
 
 
-class TrimmedMean(Rule, name="trimmed_mean"):
+class TrimmedMean(Weighable, Rule, name="trimmed_mean"):
     """In each coordinate, drop the f lowest and f highest values and average the rest (Yin et
     al., 2018).
 
-    With r = f / (n - 2f), κ = 6r(1 + r).
+    With r = f / (n - 2f), κ = 6r(1 + r). With `weighted=True`, the weight of the f heaviest clients
+    is dropped at either end.
 
     >>> phalanx.aggregate(np.array([[0.0], [1.0], [3.0], [90.0]]), "trimmed_mean", f=1).value
     array([2.])
@@ -50,6 +54,8 @@ class TrimmedMean(Rule, name="trimmed_mean"):
         return f, n - f
 
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
+        if stack.weights is not None:
+            return Step(stack.trimmed(stack.weights, heaviest(stack.weights, round.f)))
         return Step(stack.ranked(round.f, len(stack) - round.f))
 
     def reduce_without_each(self, stack: Stack, f: int) -> Array:

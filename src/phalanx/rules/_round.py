@@ -95,11 +95,13 @@ class Round:
         n, rest, (names, states) = len(stack), self._rest, self._later
         if n < 2 or (f := rest._largest_f(n - 1, self.f)) is None:
             raise TooFewUpdatesError(f"{self._name} leaves {n - 1} updates, too few for {rest}.")
-        shared = not rest.stages and rest.rule._shares_work()
+        shared = stack.weights is None and not rest.stages and rest.rule._shares_work()
         if shared and (made := rest.rule.reduce_without_each(stack, f)) is not None:
             return made
         own = {new: states.get(name) for new, name in zip(rest._names, names, strict=True)}
-        others, fewer = (stack.take(np.delete(np.arange(n), i)) for i in range(n)), self._but(f=f)
+        others, fewer = [stack.take(np.delete(np.arange(n), i)) for i in range(n)], self._but(f=f)
+        for rows in others if stack.weights is not None else ():
+            rows.weights = rest._recapped(rows.weights, f)
         return stack.xp.stack([rest._run(rows, own, fewer).value[0] for rows in others])
 
     def layers(self, stack: Stack) -> dict[str, Stack]:

@@ -31,6 +31,10 @@ class Selection:
         values = np.asarray(weights, np.float64)
         return cls(values, float(values.sum()) or 1.0, measurements)
 
+    def weighed(self, weights: Floats | None) -> "Selection":
+        """The mean of the same rows, each weight times another; itself, if there are none."""
+        return self if weights is None else self.mean(self.weights * weights, **self.measurements)
+
     @classmethod
     def lowest(cls, scores: ArrayLike, keep: int) -> "Selection":
         """The mean of the `keep` rows of lowest score. Ties go to the lowest id."""

@@ -7,13 +7,14 @@ from typing import ClassVar
 import numpy as np
 
 from phalanx import PhalanxError, Stack
-from phalanx.rules import Floats, Rule, Selection
+from phalanx.rules import Floats, Rule, Selection, Weighable
 
 _MAX_SUBSETS = 10**6
 
 
-class _Search(Rule):
-    """Tries every subset of n - f rows; ties go to the first in lexical order."""
+class _Search(Weighable, Rule):
+    """Tries every subset of n - f rows; ties go to the first in lexical order. Weights count only
+    in the mean of the chosen."""
 
     promise = "bounded shift"
     _power: ClassVar[int]
@@ -42,7 +43,7 @@ class _Search(Rule):
                 costs = self._costs(distances[rows[:, :, None], rows[:, None, :]])
                 if costs.min() < least:
                     best, least = rows[costs.argmin()], costs.min()
-        return Selection.mean(np.isin(np.arange(n), best))
+        return Selection.mean(np.isin(np.arange(n), best)).weighed(stack.weights)
 
 
 class MDA(_Search, name="mda"):

@@ -34,6 +34,9 @@ class Subject:
     def play(self, updates: Any, reference: Floats, **options: Any) -> Aggregation:
         given = reference if "reference" in self.defence._needs else None
         options |= stand_in(reference, self.seed)
+        if self.defence._weighted:  # A check may take any place, so all weigh about the same.
+            ids = updates if isinstance(updates, dict) else range(len(updates))
+            options["weights"] = {key: 100.0 + key % 3 for key in ids}
         with (
             np.errstate(all="ignore"),
             warnings.catch_warnings(action="ignore", category=PhalanxWarning),
