@@ -24,6 +24,7 @@ from phalanx._learning.objectives import Objective
 from phalanx._learning.optimisers import Optimiser, ServerOptimiser
 from phalanx._learning.schedules import Schedule
 from phalanx._learning.start import Start
+from phalanx._protocols import checks
 from phalanx._protocols.budget import checked_budget
 from phalanx.attacks._campaign import Campaign, Window
 from phalanx.errors import PhalanxError, warn
@@ -67,7 +68,7 @@ class Plan:
         usual = int(self.clients * byzantine_share)
         self.byzantine = usual if config.byzantine is None else config.byzantine
         self.config = config
-        self._check_attackers()
+        checks.check_attackers(self)
         expected = config.forced or -(-self.byzantine * self.cohort // self.clients)
         if config.f == "safe":
             sizes = self.clients, self.byzantine, self.cohort, self.rounds
@@ -96,7 +97,7 @@ class Plan:
             server_lr=config.server_lr or self.server_optimiser.usual_rate,
             eval_every=config.eval_every or max(1, config.rounds // 10),
         )
-        self._check(self.byzantine, expected)
+        checks.check_methods(self, expected)
         heads = self.sequencing.heads(len(data.classes), config.seed) if self.sequencing else None
         if heads is not None:
             if self.campaign.backdoor:
@@ -232,77 +233,6 @@ class Plan:
         methods: list[Any] = [*self.defence._links, *self.campaign.attacks]
         for method in methods:
             method.check_fit(self.inputs, shapes)
-
-    def _check_attackers(self) -> None:
-        byzantine, forced = self.byzantine, self.config.forced
-        if byzantine > self.clients:
-            raise PhalanxError(f"byzantine={byzantine} is more than the {self.clients} clients.")
-        least, most = byzantine - (self.clients - self.cohort), min(byzantine, self.cohort)
-        if forced and not least <= forced <= most:
-            raise PhalanxError(
-                f"forced={forced} cannot be: {self.cohort} of {self.clients} clients hold from "
-                f"{max(least, 0)} to {most} of the {byzantine} attackers."
-            )
-        if self.config.split_among == "honest":
-            if byzantine == self.clients:
-                raise PhalanxError("split_among='honest' needs an honest client.")
-            if self.partition._names_clients:
-                raise PhalanxError(
-                    f"{self.partition} says whose rows are whose: leave split_among out."
-                )
-            if self.config.weighted:
-                raise PhalanxError(
-                    "With split_among='honest' each attacker holds every row, so weighted would "
-                    "give it the weight of all honest clients together. Leave one of them out."
-                )
-        if forced and self.config.f == "safe":
-            raise PhalanxError("f='safe' is for sampled attackers, but these are forced. Give f.")
-
-    def _check(self, byzantine: int, expected: int) -> None:
-        config = self.config
-        self.defence._check(self.cohort, self.f)
-        self.campaign.check_size(self.cohort, expected)
-        self.campaign.check_classes(len(self.data.classes))
-        self.objective._ranking()
-        for method in self.hooks.values():
-            method.check(config, self.data)
-        if config.tasks is not None and not self.data.classes:
-            raise PhalanxError("A sequence of tasks needs classes, but the targets are numbers.")
-        if (backdoor := self.campaign.backdoor) and backdoor.note:
-            warn(backdoor.note)
-        if self.defence._needs_f and not self.f:
-            warn(
-                f"{self.defence} runs with f = 0, so it withstands no attacker. Set byzantine or f."
-            )
-        if not self.campaign.idle and not byzantine:
-            warn(f"No client is Byzantine, so {self.campaign} has no effect. Set byzantine.")
-        for link in self.defence._links:
-            if link.needs_everyone and self.cohort < self.clients:
-                raise PhalanxError(
-                    f"{link.name} needs every client in every round: leave per_round out."
-                )
-        trusted = self.defence._trusted
-        if trusted is not None and (
-            trusted not in range(self.clients) or self.cohort < self.clients
-        ):
-            raise PhalanxError(
-                f"{self.defence.rule} needs its client, one of 0 to {self.clients - 1}, in every "
-                "round. Leave trusted out to use the server's own update."
-            )
-        if (rule := self.defence.rule).scale_free and (config.server_lr or 1.0) >= 1:
-            warn(f"{rule.name} moves every weight by 1 a round. Set a server_lr such as 0.001.")
-        plain = self.server_optimiser.plain and not config.server_momentum
-        if rule.sets_model and not (plain and config.server_lr == 1):
-            raise PhalanxError(
-                f"{rule.name} sets the next model itself: leave out server_lr, server_momentum and "
-                "server_optimizer."
-            )
-        if config.augment != "none" and self.data.kind != "image":
-            raise PhalanxError(f"augment is for images, but this data is {self.data.kind}.")
-        if config.normalize and self.data.kind == "text":
-            raise PhalanxError("normalize is for images and tables, but this data is text.")
-        if config.weighted and not self.defence._takes_weights:
-            warn(f"{self.defence} ignores weights: they reach only a final mean.")
 
 
 def _cohort(per_round: float | None, clients: int) -> int:

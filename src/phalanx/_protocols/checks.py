@@ -1,0 +1,78 @@
+"""The settings that do not go together, found before any training."""
+
+from typing import TYPE_CHECKING
+
+from phalanx.errors import PhalanxError, warn
+
+if TYPE_CHECKING:
+    from phalanx._protocols.plan import Plan
+
+
+def check_attackers(plan: "Plan") -> None:
+    byzantine, forced = plan.byzantine, plan.config.forced
+    if byzantine > plan.clients:
+        raise PhalanxError(f"byzantine={byzantine} is more than the {plan.clients} clients.")
+    least, most = byzantine - (plan.clients - plan.cohort), min(byzantine, plan.cohort)
+    if forced and not least <= forced <= most:
+        raise PhalanxError(
+            f"forced={forced} cannot be: {plan.cohort} of {plan.clients} clients hold from "
+            f"{max(least, 0)} to {most} of the {byzantine} attackers."
+        )
+    if plan.config.split_among == "honest":
+        if byzantine == plan.clients:
+            raise PhalanxError("split_among='honest' needs an honest client.")
+        if plan.partition._names_clients:
+            raise PhalanxError(
+                f"{plan.partition} says whose rows are whose: leave split_among out."
+            )
+        if plan.config.weighted:
+            raise PhalanxError(
+                "With split_among='honest' each attacker holds every row, so weighted would "
+                "give it the weight of all honest clients together. Leave one of them out."
+            )
+    if forced and plan.config.f == "safe":
+        raise PhalanxError("f='safe' is for sampled attackers, but these are forced. Give f.")
+
+
+def check_methods(plan: "Plan", expected: int) -> None:
+    """`expected` is how many attackers a cohort holds."""
+    config, byzantine = plan.config, plan.byzantine
+    plan.defence._check(plan.cohort, plan.f)
+    plan.campaign.check_size(plan.cohort, expected)
+    plan.campaign.check_classes(len(plan.data.classes))
+    plan.objective._ranking()
+    for method in plan.hooks.values():
+        method.check(config, plan.data)
+    if config.tasks is not None and not plan.data.classes:
+        raise PhalanxError("A sequence of tasks needs classes, but the targets are numbers.")
+    if (backdoor := plan.campaign.backdoor) and backdoor.note:
+        warn(backdoor.note)
+    if plan.defence._needs_f and not plan.f:
+        warn(f"{plan.defence} runs with f = 0, so it withstands no attacker. Set byzantine or f.")
+    if not plan.campaign.idle and not byzantine:
+        warn(f"No client is Byzantine, so {plan.campaign} has no effect. Set byzantine.")
+    for link in plan.defence._links:
+        if link.needs_everyone and plan.cohort < plan.clients:
+            raise PhalanxError(
+                f"{link.name} needs every client in every round: leave per_round out."
+            )
+    trusted = plan.defence._trusted
+    if trusted is not None and (trusted not in range(plan.clients) or plan.cohort < plan.clients):
+        raise PhalanxError(
+            f"{plan.defence.rule} needs its client, one of 0 to {plan.clients - 1}, in every "
+            "round. Leave trusted out to use the server's own update."
+        )
+    if (rule := plan.defence.rule).scale_free and (config.server_lr or 1.0) >= 1:
+        warn(f"{rule.name} moves every weight by 1 a round. Set a server_lr such as 0.001.")
+    plain = plan.server_optimiser.plain and not config.server_momentum
+    if rule.sets_model and not (plain and config.server_lr == 1):
+        raise PhalanxError(
+            f"{rule.name} sets the next model itself: leave out server_lr, server_momentum and "
+            "server_optimizer."
+        )
+    if config.augment != "none" and plan.data.kind != "image":
+        raise PhalanxError(f"augment is for images, but this data is {plan.data.kind}.")
+    if config.normalize and plan.data.kind == "text":
+        raise PhalanxError("normalize is for images and tables, but this data is text.")
+    if config.weighted and not plan.defence._takes_weights:
+        warn(f"{plan.defence} ignores weights: they reach only a final mean.")
