@@ -173,3 +173,35 @@ def test_a_subclass_keeps_its_own_parameters():
 def test_ignoring_very_unequal_sizes_is_told():
     with pytest.warns(PhalanxWarning, match=r"median\(weighted=True\)"):
         aggregate(np.eye(4), "median", weights=[50, 60, 70, 50_000])
+
+
+@pytest.mark.parametrize("alpha", [None, 0.3])
+def test_the_unequal_partition_spans_its_ratio(alpha):
+    labels = np.arange(50_000) % 10
+    parts = phalanx.partition(labels, f"unequal(ratio=100, alpha={alpha})", clients=10)
+    assert np.array_equal(np.sort(np.concatenate(parts)), np.arange(50_000))
+    sizes = np.geomspace(1, 100, 10)
+    np.testing.assert_allclose(sorted(map(len, parts)), sizes / sizes.sum() * 50_000, atol=10)
+    largest = np.median([np.bincount(labels[part]).max() / len(part) for part in parts])
+    assert largest > 0.3 if alpha else largest < 0.11
+
+
+SITES = {"model": "linear", "clients": 10, "partition": "unequal", "rounds": 2}
+
+
+@pytest.mark.parametrize("claim", [None, 10**9])
+def test_the_simulator_weighs_by_what_clients_declare(claim):
+    attack = {"byzantine": 1, "attack": "sign_flip", "attacker_rows": claim}
+    rule = "trimmed_mean(weighted=True)"
+    counts = phalanx.run(**SITES, rule=rule, **attack).labels.sum(axis=1)
+    record = next(phalanx.simulate(**SITES, rule=rule, **attack))
+    counts[record.byzantine] = claim or counts[record.byzantine]
+    expected = aggregate(record.updates, rule, f=1, weights=counts).value
+    np.testing.assert_allclose(record.aggregate, expected, atol=1e-7)
+    assert 0 < record.influence[record.byzantine[0]] < 0.3
+
+
+def test_a_study_says_once_that_sizes_are_ignored():
+    with pytest.warns(PhalanxWarning) as caught:
+        phalanx.compare(**SITES, rule=["median", "krum"], attack="none", seed=[0, 1])
+    assert sum("sizes differ" in str(each.message) for each in caught) == 1

@@ -106,6 +106,9 @@ class Config(Schema):
     )
     attacker_steps: int | None = _setting(None, "Their steps in such a round.", ge=1)
     attacker_epochs: int | None = _setting(None, "Their passes, in place of steps.", ge=1)
+    attacker_rows: int | None = _setting(
+        None, "The count of rows that they then declare. Default: the truth.", ge=1, le=10**18
+    )
     rare_data: Any = _setting(
         None, "Rows for edge_case or altermin to give the target label.", "PATH"
     )
@@ -144,7 +147,9 @@ class Config(Schema):
         None, "Multiplies the aggregate. Default: 1, or 0.01 with server Adam.", gt=0
     )
     server_momentum: float = _setting(0.0, "β in v ← βv + aggregate, with server SGD.", ge=0, lt=1)
-    weighted: bool = _setting(False, "Weight the mean by each client's number of rows.")
+    weighted: bool = _setting(
+        False, "Weight the mean by each client's rows. Other rules ask, as median(weighted=True)."
+    )
     root_size: int = _setting(
         100,
         "Rows held out for the server, where the rule needs root data or a reference update.",

@@ -123,6 +123,27 @@ class Quantity(Partition, name="quantity"):
         return _topped_up(owners, clients, _LEAST, rng)
 
 
+class Unequal(Partition, name="unequal"):
+    """Sizes that rise geometrically, to `ratio` times the smallest. With `alpha`, each client
+    favours classes by Dirichlet(`alpha`), as far as the sizes allow."""
+
+    ratio: float = Field(default=100.0, ge=1, le=1e9)
+    alpha: float | None = Field(default=None, ge=0.01, le=1e9)
+
+    def split(self, labels: Indices, clients: int, rng: Rng) -> list[Indices]:
+        sizes, counts = rng.permutation(np.geomspace(1, self.ratio, clients)), np.bincount(labels)
+        shape = clients, len(counts)
+        table = np.ones(shape) if self.alpha is None else rng.gamma(self.alpha, size=shape) + 1e-9
+        for _ in range(200):  # Iterative proportional fitting, to both margins.
+            table *= (sizes / table.sum(axis=1))[:, None]
+            table *= counts / table.sum(axis=0)
+        owners = np.empty(len(labels), np.int64)
+        for rows, ends in zip(_grouped(labels, len(counts)), table.cumsum(axis=0).T, strict=True):
+            places = np.arange(len(rows)) + rng.random()
+            owners[rng.permutation(rows)] = np.searchsorted(ends[:-1], places)
+        return _topped_up(owners, clients, 1, rng)
+
+
 class Similarity(Partition, name="similarity"):
     """Deal a share `gamma` of the rows evenly. Sort the rest by label, and give each client one run
     of them (Karimireddy et al., 2020). gamma = 1 is IID."""

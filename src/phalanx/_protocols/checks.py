@@ -25,7 +25,7 @@ def check_attackers(plan: "Plan") -> None:
             raise PhalanxError(
                 f"{plan.partition} says whose rows are whose: leave split_among out."
             )
-        if plan.config.weighted:
+        if plan.weighted:
             raise PhalanxError(
                 "With split_among='honest' each attacker holds every row, so weighted would "
                 "give it the weight of all honest clients together. Leave one of them out."
@@ -75,4 +75,4 @@ def check_methods(plan: "Plan", expected: int) -> None:
     if config.normalize and plan.data.kind == "text":
         raise PhalanxError("normalize is for images and tables, but this data is text.")
     if config.weighted and not plan.defence._takes_weights:
-        warn(f"{plan.defence} ignores weights: they reach only a final mean.")
+        warn(f"{plan.defence} ignores weights: a robust rule needs weighted=True for them.")

@@ -32,7 +32,7 @@ from phalanx.rules._chain import Chain, as_chain
 
 _ROOTED = {"reference", "root_data"}
 _ATTACKERS = ["attack_start", "attack_stop", "attack_every", "forced"]
-_ATTACKERS += ["attacker_lr", "attacker_steps", "attacker_epochs", "clean_run"]
+_ATTACKERS += ["attacker_lr", "attacker_steps", "attacker_epochs", "attacker_rows", "clean_run"]
 
 
 class Plan:
@@ -157,6 +157,11 @@ class Plan:
     def hooks(self) -> dict[str, Hooks]:
         """The methods that a round calls, by their setting."""
         return {name: value for name, value in self.config if isinstance(value, Hooks)}
+
+    @property
+    def weighted(self) -> bool:
+        """Whether the defence is told the clients' sizes."""
+        return self.config.weighted or self.defence._weighted
 
     @property
     def detector(self) -> str | None:

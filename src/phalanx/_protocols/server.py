@@ -45,12 +45,18 @@ class Server:
 
     def public(self, ids: Any, state: State) -> Supplies:
         """What the defence is given that attackers know too."""
-        setting, weights = self.setting, None
-        if self.config.weighted:
-            sizes = setting.clients.sampler(state.index // self.config.rounds).sizes
-            weights = dict(zip(ids, sizes[ids].tolist(), strict=True))
-        base = setting.stack(state.weights[None])
-        return Supplies(base=base, model=setting.function, weights=weights)
+        base = self.setting.stack(state.weights[None])
+        return Supplies(base=base, model=self.setting.function, weights=self._counts(ids, state))
+
+    def _counts(self, ids: Any, state: State) -> dict[Any, float] | None:
+        """The rows that the clients declare. One without any in this task is no liar to reject."""
+        plan, claim = self.plan, self.config.attacker_rows
+        if not plan.weighted:
+            return None
+        sizes = self.setting.clients.sampler(state.index // self.config.rounds).sizes[ids]
+        if claim and plan.campaign.acts(state.index):
+            sizes[np.isin(ids, plan.attackers)] = claim
+        return dict(zip(ids, sizes.clip(min=int(plan.defence._capped)).tolist(), strict=True))
 
     def _supplies(self, ids: Any, state: State) -> Supplies:
         clients, needs = self.setting.clients, self.plan.defence._needs

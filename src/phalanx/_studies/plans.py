@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from phalanx._compute.device import named_device
 from phalanx._core.component import resolve
 from phalanx._core.config import Config
@@ -18,6 +20,8 @@ from phalanx._learning.start import Start
 from phalanx._learning.threads import single_threaded_libraries
 from phalanx._protocols.plan import Plan
 from phalanx._protocols.setting import model_function, new_network, new_training
+from phalanx.errors import warn
+from phalanx.rules._weights import uneven
 
 log = logging.getLogger("phalanx")
 FIFTH, _TENTH = 0.2, 0.1
@@ -35,6 +39,7 @@ def make_plans(
     loader, plans = Loader(), []
     done: set[Any] = set()
     tried: dict[Any, tuple[Shapes, bool]] = {}
+    unequal: dict[Any, bool] = {}
     starts: dict[Any, Start] = {}
 
     def first_time(*key: Any) -> bool:
@@ -63,8 +68,13 @@ def make_plans(
                 *plan.hooks.values(),
                 config.split_among == "honest" and plan.byzantine,
             )
-            if first_time(id(data), identity(config.partition), plan.clients, held, tasks):
-                plan.divide()
+            dealt = id(data), identity(config.partition), plan.clients, held, tasks
+            if dealt not in unequal:
+                apart = plan.attackers if config.split_among == "honest" else []
+                sizes = np.delete([len(part) for part in plan.divide()[0].parts], apart)
+                unequal[dealt] = uneven(sizes)
+            if unequal[dealt] and not plan.weighted and first_time("unequal"):
+                warn(plan.defence._ignores_sizes)
             model = identity(config.model), identity(config.objective), plan.init, plan.start
             encoded = plan.start and (id(data), config.normalize)
             if first_time(data.shape, model, plan.device, encoded):
