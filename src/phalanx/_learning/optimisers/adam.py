@@ -7,10 +7,8 @@ from torch import Tensor
 
 from phalanx._core.config import Config
 from phalanx._data.dataset import Data
-from phalanx._learning.optimisers.base import Descent, Optimiser, ServerOptimiser
+from phalanx._learning.optimisers.base import Adaptive, Descent, Optimiser
 from phalanx.errors import PhalanxError
-
-_FIRST, _SECOND, _ADAPTIVITY = 0.9, 0.99, 1e-3
 
 
 class Adam(Optimiser, name="adam"):
@@ -34,18 +32,8 @@ class Adam(Optimiser, name="adam"):
         return torch.div(first, gradients, out=gradients).mul_(scale)
 
 
-class ServerAdam(ServerOptimiser, name="adam"):
+class ServerAdam(Adaptive, name="adam"):
     """FedAdam, with β = 0.9 and 0.99, τ = 0.001 and no bias correction (Reddi et al., 2021)."""
 
-    usual_rate = 0.01
-
-    def check(self, config: Config, data: Data) -> None:
-        if config.server_momentum:
-            raise PhalanxError("server_momentum is for server_optimizer sgd. Leave one out.")
-
-    def direction(self, aggregate: Tensor, moments: dict[str, Tensor], config: Config) -> Tensor:
-        if not moments:
-            moments.update(first=torch.zeros_like(aggregate), second=torch.zeros_like(aggregate))
-        first = moments["first"].lerp_(aggregate, 1 - _FIRST)
-        second = moments["second"].lerp_(aggregate * aggregate, 1 - _SECOND)
-        return first / (second.sqrt() + _ADAPTIVITY)
+    def second(self, moment: Tensor, square: Tensor) -> Tensor:
+        return moment.lerp_(square, 1 - 0.99)

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from phalanx._core.config import Config
+from phalanx._data.dataset import Data
 from phalanx._learning.hooks import Hooks
+from phalanx.errors import PhalanxError
 
 
 @dataclass
@@ -42,6 +45,31 @@ class ServerOptimiser(Hooks):
     """Whether, without momentum, the direction is the aggregate itself."""
     _family = "server optimiser"
 
+    def check(self, config: Config, data: Data | None) -> None:
+        """A real server has no data."""
+
     def direction(self, aggregate: Tensor, moments: dict[str, Tensor], config: Config) -> Tensor:
         """What the server's rate multiplies. `moments` starts empty, and outlasts the round."""
         raise NotImplementedError
+
+
+class Adaptive(ServerOptimiser):
+    """Step by u / (√v + τ), where u is a running mean of the aggregate, and v is `second`."""
+
+    usual_rate = 0.01
+    _first: ClassVar[float] = 0.9
+    _tau: ClassVar[float] = 1e-3
+
+    def second(self, moment: Tensor, square: Tensor) -> Tensor:
+        """Change v in place, given the aggregate's square."""
+        raise NotImplementedError
+
+    def check(self, config: Config, data: Data | None) -> None:
+        if config.server_momentum:
+            raise PhalanxError("server_momentum is for server_optimizer sgd. Leave one out.")
+
+    def direction(self, aggregate: Tensor, moments: dict[str, Tensor], config: Config) -> Tensor:
+        if not moments:
+            moments.update(first=torch.zeros_like(aggregate), second=torch.zeros_like(aggregate))
+        first = moments["first"].lerp_(aggregate, 1 - self._first)
+        return first / (self.second(moments["second"], aggregate * aggregate).sqrt() + self._tau)

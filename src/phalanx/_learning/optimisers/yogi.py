@@ -1,0 +1,13 @@
+"""Yogi on the server."""
+
+from torch import Tensor
+
+from phalanx._learning.optimisers.base import Adaptive
+
+
+class Yogi(Adaptive, name="yogi"):
+    """FedYogi: as server Adam, but v moves by 0.01 g² towards g², however far that is (Reddi et
+    al., 2021). One huge aggregate freezes it for long, so it belongs behind a robust rule."""
+
+    def second(self, moment: Tensor, square: Tensor) -> Tensor:
+        return moment.addcmul_(square, (square - moment).sign(), value=0.01)
