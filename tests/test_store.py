@@ -74,6 +74,9 @@ def test_two_processes_share_the_work(tmp_path):
         {"rule": "fldetector(start=4)+centered_clipping", "attack": "adaptive", "momentum": 0.9},
         {"rule": "fltrust", "attack": "neurotoxin+poisonedfl", "momentum": 0.9, "per_round": 3},
         {"tasks": "classes(5)", "continual": "ewc(1, 9)", "rounds": 4, "server_optimizer": "adam"},
+        {"optimizer": "scaffold", "local_steps": 2, "rule": "centered_clipping", "per_round": 3},
+        {"optimizer": "feddyn", "rule": "median(weighted=True)", "partition": "unequal"},
+        {"compression": "top_k", "server_optimizer": "yogi", "attack": "alie"},
         {"model": lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.BatchNorm1d(10))},
     ],
 )

@@ -235,6 +235,11 @@ def resolve(base: type[C], given: object) -> C:
     return parts[0]
 
 
+def optional(base: type[C], given: object) -> C | None:
+    """A grid of settings spells None as "none"."""
+    return None if given is None or given == "none" else resolve(base, given)
+
+
 def _lookup(base: type[C], name: str) -> type[C]:
     found = _REGISTRY.get(base._family, {}).get(name)
     if found is not None and issubclass(found, base):

@@ -142,9 +142,15 @@ class Config(Schema):
         0.0, "FedProx's μ: adds μ × (local − global weights) to each gradient.", ge=0
     )
 
+    compression: Any = _setting(
+        None, "What clients send of an update, such as top_k(share=0.1). Default: all.", "SPEC"
+    )
+
     server_optimizer: Any = _setting("sgd", "How the server applies the aggregate.", "SPEC")
     server_lr: float | None = _setting(
-        None, "Multiplies the aggregate. Default: 1, or 0.01 with server Adam.", gt=0
+        None,
+        "Multiplies the aggregate. Default: 1; 0.01 with adam or yogi; 0.1 with adagrad.",
+        gt=0,
     )
     server_momentum: float = _setting(0.0, "β in v ← βv + aggregate, with server SGD.", ge=0, lt=1)
     weighted: bool = _setting(

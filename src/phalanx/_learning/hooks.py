@@ -1,18 +1,21 @@
 """The places where an optimiser or a continual method enters a round."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
-from phalanx._core.arrays import Indices
+from phalanx._core import arrays
+from phalanx._core.arrays import Floats, Indices
 from phalanx._core.component import Component
 from phalanx._core.config import Config
 from phalanx._data.dataset import Data
 from phalanx._learning.network import Weights
 from phalanx._learning.work import Work
 from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError
 
 if TYPE_CHECKING:
     from phalanx._learning.clients import Clients
@@ -28,6 +31,31 @@ class Moment:
     memory: dict[str, Any]
     """The method's own part of the state: a tree of arrays, which it may change."""
 
+    reduce: Callable[[Tensor, Any], tuple[Tensor | None, Any]] | None = None
+    """After aggregation: the defence, on a row for every client and with a state of its own. It
+    gives the result, unless too few rows are finite, and the next state."""
+    mean_weights: Callable[[Indices], Floats | None] | None = None
+    """Some clients' weights if the defence is a plain mean, and None if it is robust."""
+
+    def table(self, name: str) -> Tensor:
+        """A part of the memory with a vector for every client, from zero."""
+        if name not in self.memory:
+            shape, like = (self.clients.count, len(self.weights.flat)), self.weights.flat
+            try:
+                self.memory[name] = like.new_zeros(shape)
+            except RuntimeError:
+                size = shape[0] * shape[1] * like.itemsize / 1e9
+                raise PhalanxError(
+                    f"A vector for every client takes {size:,.0f} GB. Use fewer clients."
+                ) from None
+        table: Tensor = self.memory[name]
+        return table
+
+    def rows(self, stack: Stack) -> tuple[list[int], Tensor]:
+        """Its ids, and a copy of its values as the model's are."""
+        values = arrays.to_tensor(stack.values()).to(self.weights.flat, copy=True)
+        return list(stack.ids or ()), values  # type: ignore[arg-type]
+
     @property
     def task(self) -> int:
         return self.index // self.clients.config.rounds
@@ -35,6 +63,18 @@ class Moment:
 
 class Hooks(Component):
     """Each hook does nothing unless it is overridden."""
+
+    reduces_everyone: ClassVar[bool] = False
+    """Whether it calls `Moment.reduce`."""
+
+    @property
+    def reads_clients(self) -> bool:
+        """Whether the server must see single clients for it, behind the defence's back."""
+        return self.reduces_everyone or self.needs_influence
+
+    @property
+    def changes_updates(self) -> bool:
+        return type(self).before_sending is not Hooks.before_sending
 
     @property
     def needs_influence(self) -> bool:
@@ -53,6 +93,14 @@ class Hooks(Component):
 
     def before_training(self, work: Work, now: Moment) -> Work:
         return work
+
+    def before_sending(self, updates: Stack, work: Work, now: Moment) -> Stack:
+        """What honest clients make of their updates. Attacks start from that."""
+        return updates
+
+    def on_receipt(self, sound: Stack, now: Moment) -> Stack:
+        """What the server makes of the finite rows that it was sent, for the defence."""
+        return sound
 
     def after_aggregation(
         self, sent: Stack, shares: dict[Any, float], change: Tensor, now: Moment

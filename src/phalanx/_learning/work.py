@@ -45,6 +45,16 @@ class Work:
     engine: Loop | None = None
     """Where gradients come from, if not from the objective."""
 
+    @property
+    def steps(self) -> Indices:
+        """How many each client is told to take; 1 for a client without rows."""
+        return np.asarray((self.rows.max(axis=2) >= 0).sum(axis=1).clip(min=1))
+
+    def penalised(self, more: Callable[[Tensor, Indices], Tensor]) -> "Work":
+        if (usual := self.penalty) is None:
+            return replace(self, penalty=more)
+        return replace(self, penalty=lambda weights, ids: usual(weights, ids) + more(weights, ids))
+
     def of(self, places: Indices) -> "Work":
         """The share of some of the cohort."""
         return replace(

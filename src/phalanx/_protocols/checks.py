@@ -43,6 +43,8 @@ def check_methods(plan: "Plan", expected: int) -> None:
     plan.objective._ranking()
     for method in plan.hooks.values():
         method.check(config, plan.data)
+        if method.reduces_everyone:
+            _check_table(plan, method.name)
     if config.tasks is not None and not plan.data.classes:
         raise PhalanxError("A sequence of tasks needs classes, but the targets are numbers.")
     if (backdoor := plan.campaign.backdoor) and backdoor.note:
@@ -76,3 +78,14 @@ def check_methods(plan: "Plan", expected: int) -> None:
         raise PhalanxError("normalize is for images and tables, but this data is text.")
     if config.weighted and not plan.defence._takes_weights:
         warn(f"{plan.defence} ignores weights: a robust rule needs weighted=True for them.")
+
+
+def _check_table(plan: "Plan", name: str) -> None:
+    defence = plan.defence
+    unfit = defence._needs.keys() - {"layers"} or defence.rule.scale_free or defence.rule.sets_model
+    if unfit or plan.detector:
+        raise PhalanxError(
+            f"{name} also gives the rule vectors that are no updates, which {defence} cannot "
+            "judge. Use a rule such as trimmed_mean or geometric_median."
+        )
+    defence._check(plan.clients, plan.population_f)

@@ -9,7 +9,7 @@ import numpy as np
 from phalanx._compute.device import named_device
 from phalanx._core import seeds
 from phalanx._core.arrays import Indices
-from phalanx._core.component import Component, resolve
+from phalanx._core.component import Component, optional, resolve
 from phalanx._core.config import Config
 from phalanx._core.inputs import Inputs, Shapes
 from phalanx._data.dataset import Data
@@ -17,6 +17,7 @@ from phalanx._data.partitions import as_partition
 from phalanx._data.tasks import class_tasks
 from phalanx._learning.building import resolve_model
 from phalanx._learning.clients import Task
+from phalanx._learning.compression import Compression
 from phalanx._learning.continual import Method
 from phalanx._learning.hooks import Hooks
 from phalanx._learning.initialisation import Initialisation
@@ -62,6 +63,7 @@ class Plan:
         self.method = resolve(Method, config.continual)
         self.optimiser = resolve(Optimiser, config.optimizer)
         self.server_optimiser = resolve(ServerOptimiser, config.server_optimizer)
+        compression = optional(Compression, config.compression)
         self.sequencing = class_tasks(config.tasks)
         self.clients = self.partition._clients(config.clients, data.train)
         self.cohort = _cohort(config.per_round, self.clients)
@@ -87,6 +89,7 @@ class Plan:
             start_from=self.start,
             optimizer=self.optimiser,
             server_optimizer=self.server_optimiser,
+            compression=compression,
             model=self.model,
             schedule=self.schedule,
             init=self.init,
@@ -162,6 +165,11 @@ class Plan:
     def weighted(self) -> bool:
         """Whether the defence is told the clients' sizes."""
         return self.config.weighted or self.defence._weighted
+
+    @property
+    def population_f(self) -> int:
+        """The budget for a stack of all clients."""
+        return self.f if self.cohort == self.clients else max(self.f, self.byzantine)
 
     @property
     def detector(self) -> str | None:

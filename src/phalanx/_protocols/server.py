@@ -1,5 +1,6 @@
 """The simulated server: it runs the defence, and applies the result."""
 
+import functools
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from phalanx._core import arrays
+from phalanx._core import arrays, seeds
 from phalanx._core.arrays import Array
 from phalanx._protocols.meter import Meter
 from phalanx._protocols.setting import Setting
@@ -45,18 +46,11 @@ class Server:
 
     def public(self, ids: Any, state: State) -> Supplies:
         """What the defence is given that attackers know too."""
-        base = self.setting.stack(state.weights[None])
-        return Supplies(base=base, model=self.setting.function, weights=self._counts(ids, state))
-
-    def _counts(self, ids: Any, state: State) -> dict[Any, float] | None:
-        """The rows that the clients declare. One without any in this task is no liar to reject."""
-        plan, claim = self.plan, self.config.attacker_rows
-        if not plan.weighted:
-            return None
-        sizes = self.setting.clients.sampler(state.index // self.config.rounds).sizes[ids]
-        if claim and plan.campaign.acts(state.index):
-            sizes[np.isin(ids, plan.attackers)] = claim
-        return dict(zip(ids, sizes.clip(min=int(plan.defence._capped)).tolist(), strict=True))
+        setting, weights = self.setting, None
+        if self.plan.weighted:
+            weights = dict(zip(ids, setting.counts(ids, state).tolist(), strict=True))
+        base = setting.stack(state.weights[None])
+        return Supplies(base=base, model=setting.function, weights=weights)
 
     def _supplies(self, ids: Any, state: State) -> Supplies:
         clients, needs = self.setting.clients, self.plan.defence._needs
@@ -83,6 +77,7 @@ class Server:
         skipped = Verdict(sound, bad, dict.fromkeys(ids, 0.0) if self.explains else None)
         if len(bad) == len(ids):
             return skipped
+        sound = self.setting.receive(sound, state)
         try:
             with torch.enable_grad():
                 outcome = defend(
@@ -119,12 +114,32 @@ class Server:
         influence = verdict.influence or {}
         shares = {key: float(np.float32(own) * len(influence)) for key, own in influence.items()}
         for method, now in self.setting.hooks(state):
-            now = replace(now, weights=now.weights._replace(flat=weights))
+            reduce = functools.partial(self._reduce, state)
+            now = replace(now, weights=now.weights._replace(flat=weights), reduce=reduce)
             weights, change = method.after_aggregation(verdict.sound, shares, change, now)
         medians = {k: own.long().median(dim=0).values.to(own.dtype) for k, own in counters.items()}
         return replace(
             state, weights=weights, counters=medians, last_change=change, defence=verdict.state
         )
+
+    def _reduce(self, state: State, table: Tensor, own: Any) -> tuple[Tensor | None, Any]:
+        plan, everyone = self.plan, list(range(len(table)))
+        sound, bad = sound_rows(self.setting.stack(table, everyone))
+        if len(bad) == len(table):
+            return None, own
+        try:
+            outcome = defend(
+                plan.defence,
+                sound,
+                plan.population_f,
+                dict.fromkeys(bad, "not finite"),
+                self.public(everyone, state),
+                state=own,
+                seed=seeds.derive(self.config.seed, "table"),
+            )
+        except TooFewUpdatesError:
+            return None, own
+        return arrays.to_tensor(outcome.row.values()[0]).to(table, copy=True), outcome.state
 
     def restart_if_flagged(self, verdict: Verdict, state: State) -> State:
         """The first time that a stage flags clients, note them; with `restart`, begin again."""

@@ -1,5 +1,6 @@
 """A plan made ready to run: its model and data on the device, and the steps that need no server."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -57,7 +58,21 @@ class Setting:
     def hooks(self, state: State) -> Iterator[tuple[Hooks, Moment]]:
         for name, method in self.plan.hooks.items():
             memory = state.memory.setdefault(name, {})
-            yield method, Moment(self.clients, state.index, state.model, memory)
+            weights = functools.partial(self._mean_weights, state)
+            yield method, Moment(self.clients, state.index, state.model, memory, None, weights)
+
+    def counts(self, ids: Any, state: State) -> Indices:
+        """The rows that clients declare. One without any in this task is no liar to reject."""
+        plan, claim = self.plan, self.config.attacker_rows
+        sizes = self.clients.sampler(state.index // self.config.rounds).sizes[ids]
+        if claim and plan.campaign.acts(state.index):
+            sizes[np.isin(ids, plan.attackers)] = claim
+        return np.asarray(sizes.clip(min=int(plan.defence._capped)))
+
+    def _mean_weights(self, state: State, ids: Indices) -> Any:
+        if not self.plan.defence._averages:
+            return None
+        return self.counts(ids, state) + 1e-300 if self.plan.weighted else np.ones(len(ids))
 
     def stack(
         self, held: Tensor, ids: list[int] | None = None, rows: Indices | None = None
@@ -73,9 +88,24 @@ class Setting:
         return work
 
     def train(self, work: Work, state: State) -> tuple[Stack, dict[str, Tensor]]:
-        """The cohort's updates, which last until the next call, and their counters."""
+        """What honest clients would send, which lasts until the next call, and their counters."""
         trained, rows = self.clients.training.lend(work, state.model, state.momenta)
-        return self.stack(trained.flat, work.clients.tolist(), rows), trained.counters
+        updates = self.stack(trained.flat, work.clients.tolist(), rows)
+        for method, now in self.hooks(state):
+            updates = self._settled(method.before_sending(updates, work, now), updates)
+        return updates, trained.counters
+
+    def _settled(self, made: Stack, before: Stack) -> Stack:
+        """Rows that a step has changed, computed once and rounded as a message would be."""
+        if made is before:
+            return made
+        rows = arrays.to_tensor(made.values()).to(self.network.first.flat)
+        return self.stack(rows, list(made.ids or ()))  # type: ignore[arg-type]
+
+    def receive(self, sound: Stack, state: State) -> Stack:
+        for method, now in self.hooks(state):
+            sound = self._settled(method.on_receipt(sound, now), sound)
+        return sound
 
     def overflowed(self, clean: Stack) -> bool:
         """Whether honest training itself has left the numbers, for half the cohort or more."""

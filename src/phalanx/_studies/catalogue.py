@@ -7,6 +7,7 @@ from phalanx._core import spec
 from phalanx._core.component import Component, registered
 from phalanx._data.partitions import Partition
 from phalanx._data.tasks import Sequencing
+from phalanx._learning.compression import Compression
 from phalanx._learning.continual import Method
 from phalanx._learning.initialisation import Initialisation
 from phalanx._learning.objectives import Objective
@@ -27,6 +28,7 @@ KINDS: dict[str, type[Component]] = {
     "objectives": Objective,
     "optimizers": Optimiser,
     "server_optimizers": ServerOptimiser,
+    "compressions": Compression,
     "schedules": Schedule,
     "tasks": Sequencing,
     "continual": Method,

@@ -70,7 +70,7 @@ def make_plans(
             )
             dealt = id(data), identity(config.partition), plan.clients, held, tasks
             if dealt not in unequal:
-                apart = plan.attackers if config.split_among == "honest" else []
+                apart = plan.attackers[: None if config.split_among == "honest" else 0]
                 sizes = np.delete([len(part) for part in plan.divide()[0].parts], apart)
                 unequal[dealt] = uneven(sizes)
             if unequal[dealt] and not plan.weighted and first_time("unequal"):

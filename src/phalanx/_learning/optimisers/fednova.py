@@ -1,0 +1,42 @@
+"""FedNova."""
+
+import numpy as np
+
+from phalanx._core.arrays import Array
+from phalanx._core.config import Config
+from phalanx._data.dataset import Data
+from phalanx._learning.hooks import Moment
+from phalanx._learning.optimisers.sgd import SGD
+from phalanx._learning.work import Work
+from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError, warn
+
+
+class FedNova(SGD, name="fednova"):
+    """SGD whose updates are scaled to one number of steps, so that large clients do not pull
+    harder (Wang et al., 2020). That number is the cohort's mean under `mean`, and its median under
+    any other rule. The counts are those that the server assigned, never a client's word."""
+
+    @property
+    def reads_clients(self) -> bool:
+        return True
+
+    def check(self, config: Config, data: Data) -> None:
+        if config.prox * config.lr >= 1:
+            raise PhalanxError("fednova needs prox × lr under 1.")
+        if not config.local_epochs:
+            warn("Every client takes as many steps, so fednova changes nothing. Set local_epochs.")
+
+    def before_sending(self, updates: Stack, work: Work, now: Moment) -> Stack:
+        assert now.mean_weights is not None
+        steps, damping = work.steps, work.rate * now.clients.config.prox
+        lengths = (1 - (1 - damping) ** steps) / damping if damping else steps
+        weights = now.mean_weights(work.clients)
+        usual = np.median(steps) if weights is None else np.average(steps, weights=weights)
+        factors, size = updates.asarray((usual / lengths)[:, None]), now.clients.network.size
+
+        def scaled(values: Array, lo: int, hi: int) -> Array:
+            trained = updates.asarray(np.arange(lo, hi) < size) > 0  # Buffers take no steps.
+            return updates.xp.where(trained, values * factors, values)
+
+        return updates.mapped(scaled)

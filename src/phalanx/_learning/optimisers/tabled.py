@@ -1,0 +1,54 @@
+"""The base of optimisers that correct each client's drift by a vector that it keeps."""
+
+from torch import Tensor
+
+from phalanx._core.config import Config
+from phalanx._data.dataset import Data
+from phalanx._learning.hooks import Moment
+from phalanx._learning.optimisers.sgd import SGD
+from phalanx._learning.work import Work
+from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError
+
+
+class Tabled(SGD):
+    """The server takes no client's word for its vector. It works each one out from the updates, and
+    gives the defence the whole table, since the bias of a sum of its results would never decay.
+
+    Clients keep a table of their own, so that an attacker's lies do not spoil its own training.
+    """
+
+    reduces_everyone = True
+
+    def growth(self, ids: list[int], updates: Tensor, now: Moment) -> Tensor:
+        """What these updates add to their clients' vectors."""
+        raise NotImplementedError
+
+    def check(self, config: Config, data: Data) -> None:
+        for name in ("momentum", "restart", "compression"):
+            if getattr(config, name):
+                raise PhalanxError(f"{self.name} is defined for plain SGD: leave {name} out.")
+
+    def before_sending(self, updates: Stack, work: Work, now: Moment) -> Stack:
+        self._add("own", updates, now)
+        return updates
+
+    def reduced(self, sent: Stack, now: Moment) -> Tensor:
+        """The defence's result for the server's table, once that has this round's updates."""
+        assert now.reduce is not None
+        found, now.memory["defence"] = now.reduce(
+            self._add("told", sent, now), now.memory.get("defence")
+        )
+        found = now.weights.flat * 0 if found is None else found
+        found[now.clients.network.size :] = 0
+        return found
+
+    def end_task(self, now: Moment) -> None:
+        now.memory.clear()
+
+    def _add(self, name: str, updates: Stack, now: Moment) -> Tensor:
+        table, (ids, rows) = now.table(name), now.rows(updates)
+        rows = self.growth(ids, rows, now)
+        rows[:, now.clients.network.size :] = 0
+        table[ids] += rows.where(rows.isfinite().all(dim=1, keepdim=True), 0.0)
+        return table
