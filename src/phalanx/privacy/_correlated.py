@@ -1,0 +1,41 @@
+"""Noise that pairs of clients share, and that cancels in their sum."""
+
+import math
+
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from phalanx._core.arrays import Array
+from phalanx.privacy._base import Draw
+from phalanx.privacy._local import OnClients
+
+
+class CorrelatedNoise(OnClients, name="correlated_noise"):
+    """As `local_noise`, with a deviation `s` (1.1) of its own, and for each other client one of `r`
+    that the two share with opposite signs (CafCor: Allouah, Guerraoui and Stephan, 2025).
+
+    The shared noise cancels only in the plain mean of all: an attacker leaves its pairs' in, and so
+    does any row that a rule drops. `epsilon` may stand in place of `s`.
+    """
+
+    s: PositiveFloat | None = None
+    r: NonNegativeFloat = 1.0
+    _dial = "s"
+    against = "the server together with up to f clients of each cohort"
+
+    def cost(self, level: float, honest: int) -> float:
+        own, shared = level**2, self.r**2
+        return 4 * self.clip**2 * (own + shared) / (own * (own + honest * shared))
+
+    def level_at(self, cost: float, honest: int) -> float:
+        """The cost is a quadratic equation in s²."""
+        b, c = cost * honest * self.r**2 - 4 * self.clip**2, (2 * self.clip * self.r) ** 2
+        root = math.sqrt(b * b + 4 * cost * c)
+        return math.sqrt(2 * c / (root + b) if b > 0 else (root - b) / (2 * cost))
+
+    def deviation(self, level: float, sensitivity: float) -> float:
+        return level
+
+    def client_noise(self, level: float, draw: Draw) -> Array:
+        """The sums over pairs are distributed as n draws of variance n r², less their mean."""
+        pairs = draw("pairs")
+        return draw("own") * level + (pairs - pairs.mean(0)) * (self.r * math.sqrt(len(pairs)))
