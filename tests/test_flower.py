@@ -347,3 +347,98 @@ def test_optional_settings_cost_no_metrics_and_stray_records_reach_no_function()
     assert dict(found.evaluate_metrics_clientapp[1]).items() >= {"count": 12, "names": 2}.items()
     strategy = RobustStrategy("median", evaluate_metrics_aggr_fn=records, fraction_train=0.0)
     assert start(strategy, Grid({}, lone), 1).evaluate_metrics_clientapp[1]["most"] == 1
+
+
+def test_a_weighted_strategy_caps_a_liars_count():
+    reports, rule = [], "trimmed_mean(weighted=True)"
+    result = start(RobustStrategy(rule, f=2, on_round=reports.append), Grid({7: "liar"}))
+    assert accuracy(result.arrays.to_numpy_ndarrays()) > 0.8
+    assert 125 < reports[-1].measurements["weight_cap"] < 600 and reports[-1].influence[7] < 0.1
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "yogi", "adagrad"])
+def test_server_optimisers_step_as_the_simulators_and_resume(name, tmp_path):
+    options = {
+        "server_optimizer": name,
+        "server_lr": 0.05,
+        "server_momentum": 0.9 * (name == "sgd"),
+    }
+    model, u, v = START, [0, 0], [0, 0]
+    for _ in range(4):
+        results = [fit(model, node)[0] for node in range(12)]
+        model = [*model[:2], results[0][2]]
+        for k in (0, 1):
+            g = np.median([own[k] for own in results], axis=0).astype("f8") - model[k]
+            u[k] = {"sgd": 0.9 * u[k] + g, "adagrad": g}.get(name, 0.9 * u[k] + 0.1 * g)
+            yogi = v[k] - 0.01 * g**2 * np.sign(v[k] - g**2)
+            v[k] = {"adam": 0.99 * v[k] + 0.01 * g**2, "yogi": yogi}.get(name, v[k] + g**2)
+            step = u[k] if name == "sgd" else u[k] / (np.sqrt(v[k]) + 1e-3)
+            model[k] = (model[k] + 0.05 * step).astype("f4")
+    first = RobustStrategy("median", **options)
+    with pytest.warns(phalanx.PhalanxWarning, match="buffers"):
+        half = start(first, Grid({}), 2).arrays
+        phalanx.save_state(first.state, tmp_path / "state")
+        second = RobustStrategy("median", state=phalanx.load_state(tmp_path / "state"), **options)
+        found = second.start(Grid({}), half, num_rounds=2).arrays.to_numpy_ndarrays()
+        legacy = LegacyRobustStrategy("median", initial_parameters=FIRST, **options)
+        (server := Server(client_manager=manager({}), strategy=legacy)).fit(4, None)
+    for own in (found, common.parameters_to_ndarrays(server.parameters)):
+        for ours, theirs in zip(own, model, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_running_statistics_see_no_server_optimiser():
+    class Shrinking(Grid):
+        def send_and_receive(self, messages, timeout=None):
+            for message in messages:
+                arrays = {k: Array(v.numpy() / 2) for k, v in message.content["arrays"].items()}
+                metrics = MetricRecord({"num-examples": 1})
+                content = RecordDict({"arrays": ArrayRecord(arrays), "metrics": metrics})
+                yield Message(content, reply_to=message)
+
+    first = ArrayRecord({name: Array(np.ones(1)) for name in ("bn.weight", "bn.running_var")})
+    end = RobustStrategy("median", server_lr=4.0).start(Shrinking({}), first, 1).arrays
+    assert [own.numpy()[0] for own in end.values()] == [-1, 0.5]
+
+
+def test_privacy_counts_absent_clients_and_its_budget_outlives_the_server(tmp_path):
+    class Patchy(Grid):
+        def send_and_receive(self, messages, timeout=None):
+            replies = super().send_and_receive(messages)
+            return [reply for reply in replies if reply.metadata.src_node_id != 9]
+
+    reports, spec = [], "gaussian(clip=2, noise=3)"
+    options = {"f": 2, "privacy": spec, "on_round": reports.append, "seed": 0}
+    first = RobustStrategy("trimmed_mean", log=tmp_path / "log", **options)
+    ends = [start(first, Patchy({1: "nan"}), 2)]
+    ends += [start(RobustStrategy("trimmed_mean", log=tmp_path / "log", **options), Grid({}), 1)]
+    ends += [start(RobustStrategy("trimmed_mean", state=first.state, **options), Grid({}), 1)]
+    spent = [phalanx.privacy.epsilon(3, rounds, 1e-5) for rounds in (1, 2, 3, 3)]
+    assert [report.privacy["epsilon"] for report in reports] == pytest.approx(spent)
+    assert {report.privacy["sensitivity"] for report in reports} == {4 / 8}
+    assert list(reports[0].rejected) == [1] and list(reports[0].failed) == [9]
+    one, two = (end.arrays.to_numpy_ndarrays() for end in ends[1:])
+    assert (one[0] - two[0]).std() == pytest.approx(1.5 * 2**0.5, rel=0.15) and one[2] == 0
+    assert ends[0].train_metrics_clientapp[2]["phalanx/epsilon"] == pytest.approx(spent[1])
+
+
+def test_an_epsilon_lasts_the_rounds_asked_for_and_no_more():
+    reports = []
+    strategy = RobustStrategy("median", privacy="gaussian(epsilon=3)", on_round=reports.append)
+    start(strategy, Grid({}), 4)
+    assert 2.999 < reports[-1].privacy["epsilon"] <= 3
+    with pytest.warns(phalanx.PhalanxWarning, match="is spent"):
+        assert not start(strategy, Grid({}), 1).arrays.to_numpy_ndarrays()[0].any()
+
+
+@pytest.mark.parametrize(
+    ("rule", "privacy", "cause"),
+    [
+        ("multi_krum", "gaussian", "No sensitivity"),
+        ("median", "local_noise", "LocalDpMod"),
+        ("secure_buckets+median", None, "simulation"),
+    ],
+)
+def test_a_promise_that_a_server_cannot_keep_is_refused(rule, privacy, cause):
+    with pytest.raises(phalanx.PhalanxError, match=cause):
+        RobustStrategy(rule, f=1, privacy=privacy)

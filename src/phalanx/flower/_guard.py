@@ -8,12 +8,14 @@ from typing import Any
 
 from phalanx._core import npy, seeds
 from phalanx._core.arrays import Array
+from phalanx._protocols import release
 from phalanx._protocols.aggregate import aggregate
 from phalanx._updates.intake import NotFiniteError
 from phalanx._updates.tree import BadUpdateError, label
 from phalanx.errors import PhalanxError, TooFewUpdatesError
+from phalanx.flower._optimiser import Stepper
 from phalanx.rules._chain import as_chain
-from phalanx.rules._defend import check_f
+from phalanx.rules._defend import check_f, close_state
 
 
 def decoded(contents: Iterable[tuple[Any, bytes]]) -> dict[Any, Array] | BadUpdateError:
@@ -43,8 +45,15 @@ class Guard:
         seed: int | None,
         has_reference: bool,
         supplies: Mapping[str, Any],
+        privacy: Any = None,
     ) -> None:
         self.defence, self.supplies, self.quorum = as_chain(rule), supplies, quorum
+        self.privacy = release.for_server(privacy, self.defence)
+        self.stepper: Stepper | None = None
+        self.logged = release.ledger_in(None)
+        """What an earlier log says was spent."""
+        if hiding := self.defence._hiding:
+            raise PhalanxError(f"{hiding.name} is a simulation, and would hide nothing in Flower.")
         if f is not None and _is_share(f) and not 0 <= f < 1:
             raise PhalanxError(f"f is a whole count, or a fraction of the clients, not {f!r}.")
         self.f = f if _is_share(f) else check_f(f)
@@ -75,8 +84,11 @@ class Guard:
     @property
     def averages(self) -> bool:
         """Whether the defence is FedAvg, which promises nothing."""
-        rule = self.defence.rule
-        return not self.defence.stages and rule.takes_weights and rule.promise == "none"
+        return self.defence._averages
+
+    @property
+    def ledger(self) -> release.Ledger:
+        return max(release.ledger_in(self.state), self.logged, key=lambda own: own["cost"])
 
     def budget(self, asked: int) -> int | None:
         """A share is rounded up, unless the rule can only take it rounded down. The attackers are
@@ -102,26 +114,33 @@ class Guard:
         weights: Any,
         reference: Any,
         refusal: str | None,
+        failed: Iterable[Hashable] = (),
     ) -> tuple[Any, dict[str, Any]]:
         """The new model, or None if the old one stays, and the facts for the round's report."""
         before = int((self.state or {}).get("asked", 0))
         self.most_asked = max(self.most_asked, before, asked, len(updates))
-        f = self.budget(self.most_asked)
+        f, absent = self.budget(self.most_asked), dict.fromkeys(failed, BadUpdateError("absent"))
         try:
             self._check(updates, asked, f, refusal)
+            weighs = self.defence._takes_weights and self.privacy is None
             out = aggregate(
-                updates,
+                {**absent, **updates} if self.privacy else updates,
                 self.defence,
                 f=f,
-                weights=weights if self.defence._takes_weights else None,
-                state=self.state,
+                weights=weights if weighs else None,
+                state=self._resumed(),
                 base=base,
                 reference=reference,
                 seed=self.seed,
                 explain=True,
+                privacy=self.privacy,
                 **self.supplies,
             )
-        except (TooFewUpdatesError, NotFiniteError) as error:
+            model, state = out.value, out.state | {"asked": self.most_asked}
+            if self.stepper is not None and base is not None:
+                before = (self.state or {}).get("optimiser", {})
+                model, state["optimiser"] = self.stepper.step(base, model, before)
+        except (TooFewUpdatesError, NotFiniteError, release.BudgetSpentError) as error:
             rejected = getattr(error, "rejected", {})
             return None, {
                 "f": f,
@@ -132,9 +151,19 @@ class Guard:
                 "skipped": str(error),
             }
         if base is not None or not asked:  # A first round of whole models is no history.
-            self.state = out.state | {"asked": self.most_asked}
-        names = ("rejected", "influence", "measurements", "budget_exceeded")
-        return out.value, {"f": f, "skipped": None} | {name: getattr(out, name) for name in names}
+            self.state = state
+        facts: dict[str, Any] = {"f": f, "skipped": None, "privacy": out.privacy}
+        for name in ("rejected", "influence"):
+            facts[name] = {k: v for k, v in getattr(out, name).items() if k in updates}
+        exceeded = f is not None and len(facts["rejected"]) > f
+        facts["measurements"] = out.measurements | {"budget_exceeded": exceeded}
+        return model, facts | {"budget_exceeded": exceeded}
+
+    def _resumed(self) -> dict[str, Any] | None:
+        if not self.ledger["rounds"]:
+            return self.state
+        fresh = close_state({}, self.defence._names, -1, 0)
+        return (self.state or fresh) | {"privacy": self.ledger}
 
     def _check(
         self, updates: Mapping[Hashable, Any], asked: int, f: int | None, why: str | None

@@ -30,6 +30,18 @@ class RobustStrategy(Robust, strategy.FedAvg):
         log.info("\t├──> Defence: %r", self)
         super().summary()
 
+    def start(
+        self, grid: Grid, initial_arrays: ArrayRecord, num_rounds: int = 3, *args: Any, **more: Any
+    ) -> Any:
+        """An `epsilon` without `rounds` is spent by the end of these."""
+        guard, given = self._guard, self._guard.privacy
+        if given is not None and given.epsilon is not None and given.rounds is None:
+            guard.privacy = given.model_copy(update={"rounds": guard.ledger["rounds"] + num_rounds})
+        try:
+            return super().start(grid, initial_arrays, num_rounds, *args, **more)
+        finally:
+            guard.privacy = given
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:

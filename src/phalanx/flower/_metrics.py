@@ -54,6 +54,12 @@ def weights(claims: Mapping[Hashable, Claim], ratio: float) -> dict[Hashable, fl
     return {key: min(counts.get(key, usual), most) for key in claims}
 
 
+def claimed(claims: Mapping[Hashable, Claim], ratio: float) -> dict[Hashable, float]:
+    """For a rule that caps them itself, and rejects a client without a count."""
+    counts, most = _counts(claims, ratio)
+    return {key: min(counts.get(key, 0), max(most, 0)) for key in claims}
+
+
 def _brief(value: Any) -> str:
     huge = isinstance(value, int) and abs(value) > 1e150  # Python refuses to print the largest.
     return "a huge number" if huge else f"{value!r:.40}"

@@ -1,6 +1,7 @@
 """What happened in a round, and telling it to the log, a file and the user's function."""
 
 import contextlib
+import io
 import json
 import logging
 from collections.abc import Callable, Iterator
@@ -34,14 +35,17 @@ class RoundReport:
     """Why the model stayed as it was, if it did."""
     failed: dict[Any, str] = field(default_factory=dict)
     """The clients that were asked and sent no update: their error, or that they were silent."""
+    privacy: dict[str, Any] | None = None
+    """With `privacy=`, the statement for all rounds so far, unless this one was skipped."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that `json.dumps` takes."""
         document: dict[str, Any] = jsonable({f.name: getattr(self, f.name) for f in fields(self)})
         return document
 
-    def _counts(self) -> dict[str, int]:
+    def _counts(self) -> dict[str, Any]:
         return {
+            **({"phalanx/epsilon": self.privacy["epsilon"]} if self.privacy else {}),
             "phalanx/accepted": len(self.influence.keys() - self.rejected.keys()),
             "phalanx/rejected": len(self.rejected),
             "phalanx/failed": len(self.failed),
@@ -78,7 +82,19 @@ class Publisher:
             except OSError as error:
                 raise PhalanxError(f"Cannot write the log {path}: {error.strerror}.") from None
 
-    def publish(self, report: RoundReport) -> None:
+    def ledger(self) -> dict[str, Any]:
+        """The most that the log shows to be spent. A line that a kill cut short is passed over."""
+        found = [{"cost": 0.0, "rounds": 0}]
+        with self.path.open("rb") if self.path else io.BytesIO() as lines:
+            for line in lines:
+                with contextlib.suppress(ValueError, KeyError, TypeError):
+                    own = json.loads(line)["spent"]
+                    found.append({"cost": float(own["cost"]), "rounds": int(own["rounds"])})
+        return max(found, key=lambda own: own["cost"])
+
+    def publish(self, report: RoundReport, ledger: dict[str, Any]) -> None:
+        if said := report.privacy:
+            log.info("Round %d: ε = %.4g, δ = %g", report.round, said["epsilon"], said["delta"])
         for client, reason in report.failed.items():
             log.info("Round %d: node %s failed: %s", report.round, client, reason)
         for client, reason in report.rejected.items():
@@ -95,14 +111,16 @@ class Publisher:
             complain(f"Round {report.round}: the model stays as it was. {report.skipped}")
         if self.path is not None:
             with surviving(f"Writing round {report.round} to {self.path}"):
-                self._append(self.path, report)
+                self._append(self.path, report, ledger)
         if self.on_round is not None:
             with surviving(f"on_round in round {report.round}"):
                 self.on_round(report)
 
-    def _append(self, path: Path, report: RoundReport) -> None:
+    def _append(self, path: Path, report: RoundReport, ledger: dict[str, Any]) -> None:
         time = datetime.now(UTC).isoformat(timespec="seconds")
         head = {"format": FORMAT, "version": VERSION, "time": time, "rule": self.rule}
+        if ledger["rounds"]:
+            head["spent"] = ledger | {"cost": repr(ledger["cost"])}  # It may be infinite.
         line = json.dumps(head | report.to_dict(), default=str).encode() + b"\n"
         with path.open("ab+") as file:
             file.seek(max(file.tell() - 1, 0))

@@ -1,15 +1,19 @@
 """What the two strategies share."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 from phalanx._core.atomic import PathLike
+from phalanx._protocols import release
 from phalanx._updates.tree import BadUpdateError
 from phalanx.errors import PhalanxError, printable
 from phalanx.flower import _metrics, _wrappers
 from phalanx.flower._guard import Guard
 from phalanx.flower._metrics import Claim
+from phalanx.flower._optimiser import Stepper
 from phalanx.flower._report import Publisher, RoundReport, complain
+from phalanx.rules._weights import uneven
 
 SILENT = "it did not reply in time"
 
@@ -30,6 +34,10 @@ class Robust:
         objective: Any = "classification",
         quorum: float | None = None,
         log: PathLike | None = None,
+        privacy: Any = None,
+        server_optimizer: Any = None,
+        server_lr: float | None = None,
+        server_momentum: float = 0.0,
         **options: Any,
     ) -> None:
         """
@@ -48,14 +56,23 @@ class Robust:
             quorum: The fewest replies for a round to count: a count, or a fraction of those asked.
                 By default, as many as the rule needs for f; and without f, more than half.
             log: A JSON Lines file that each report is added to, for `phalanx report`.
+            privacy: Such as "gaussian(clip=1, noise=1.1)". Each report then has `privacy`. The
+                budget spent goes on from `state`, or from `log`, whichever shows more.
+            server_optimizer, server_lr, server_momentum: As in the simulator: "sgd", "adam",
+                "yogi" or "adagrad". Its moments are part of `state`.
             options: Those of Flower's FedAvg.
         """
         if not max_count_ratio >= 1:
             raise PhalanxError(f"max_count_ratio must be 1 or more, not {max_count_ratio!r}.")
         supplies = {"model": model, "root_data": root_data, "objective": objective}
-        self._guard = Guard(rule, f, quorum, seed, reference is not None, supplies)
+        self._guard = Guard(rule, f, quorum, seed, reference is not None, supplies, privacy)
         self._guard.state, self._reference, self._ratio = state, reference, max_count_ratio
         self._publisher = Publisher(str(self._guard.defence), on_round, log)
+        if server_optimizer or server_lr is not None or server_momentum:
+            step = server_optimizer or "sgd", server_lr, server_momentum
+            self._guard.stepper = Stepper(*step, self._guard.defence, model)
+        if self._guard.privacy is not None:
+            self._guard.logged = self._publisher.ledger()
         self._sent: Any = None
         self._asked: set[Hashable] = set()
         self._private = False
@@ -83,6 +100,18 @@ class Robust:
         self._private = _wrappers.PRIVATE in around
         if _wrappers.SECURE in around and not self._guard.averages:
             raise PhalanxError(_wrappers.SECURE.format(self._guard.defence))
+        if self._guard.privacy is not None:
+            if self._sent is None:
+                raise PhalanxError("privacy clips the changes to a model: give Flower the first.")
+            if _wrappers.SECURE in around:
+                raise PhalanxError("privacy must clip each update, which secure aggregation hides.")
+            with contextlib.suppress(release.BudgetSpentError):  # The round's report says so.
+                release.next_level(self._guard.privacy, self._guard.ledger)
+        if self._sent and self._guard.stepper and self._guard.stepper.blind(self._sent):
+            self._say_once(
+                "The model seems to have buffers, which must not pass through the server "
+                "optimiser, and their names do not show which they are. Pass model=."
+            )
         if self._private and not self._guard.averages:
             self._say_once(_wrappers.PRIVATE.format(self._guard.defence))
 
@@ -111,12 +140,16 @@ class Robust:
                 "No initial model was sent out, so the clients' majority sets its layers, and the "
                 "rule sees whole models, not changes. Give Flower the initial model."
             )
-        weights = _metrics.weights(claims, self._ratio)
+        guard, weights = self._guard, _metrics.weights(claims, self._ratio)
+        if guard.defence._capped:
+            weights = _metrics.claimed(claims, self._ratio)
+        elif not (guard.defence._takes_weights or guard.privacy) and uneven(weights.values()):
+            self._say_once(guard.defence._ignores_sizes)
         asked, self._asked = len(self._asked), set()
-        model, facts = self._guard.play(updates, asked, self._sent, weights, reference, refusal)
+        model, facts = guard.play(updates, asked, self._sent, weights, reference, refusal, failed)
         accepted = {key: claim for key, claim in claims.items() if key not in facts["rejected"]}
         kept, dropped = _metrics.screen(accepted, self._ratio)
         report = RoundReport(round=number, dropped_metrics=dropped, failed=failed, **facts)
         counts = report._counts()
-        self._publisher.publish(report)
+        self._publisher.publish(report, guard.ledger)
         return model, kept, counts

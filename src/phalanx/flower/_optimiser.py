@@ -1,0 +1,70 @@
+"""The simulator's server optimisers, on a real server's model."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from phalanx._core import arrays
+from phalanx._core.component import resolve
+from phalanx._core.config import Config
+from phalanx._updates.intake import NotFiniteError
+from phalanx.errors import PhalanxError
+from phalanx.rules._chain import Chain
+
+_STATISTICS = ("running_mean", "running_var", "moving_mean", "moving_variance")
+
+
+class Stepper:
+    """Buffers take the aggregate as it is. They are known from `model`, or else by their names."""
+
+    def __init__(
+        self, spec: Any, rate: float | None, momentum: float, defence: Chain, model: Any
+    ) -> None:
+        from phalanx._learning.optimisers import ServerOptimiser
+
+        self.optimiser, self.model = resolve(ServerOptimiser, spec), model
+        self.config = Config(server_lr=rate, server_momentum=momentum)
+        self.optimiser.check(self.config, None)
+        self.rate = rate or self.optimiser.usual_rate
+        if defence.rule.sets_model and (not self.optimiser.plain or momentum or self.rate != 1):
+            raise PhalanxError(f"{defence.rule.name} sets the next model: use no server optimiser.")
+
+    def blind(self, base: Any) -> bool:
+        """Whether it has a counter, as batch norm does, and nothing shows which the buffers are."""
+        leaves = _named(base)
+        counts = any(not arrays.is_float(leaf.dtype) for leaf in leaves.values())
+        return counts and self.model is None and not self._buffers(leaves)
+
+    def _buffers(self, leaves: Mapping[str, Any]) -> set[str]:
+        found = {name for name in leaves if name.endswith(_STATISTICS)}
+        if self.model is not None:
+            trained = dict(self.model.named_parameters(remove_duplicate=False))
+            names = list(self.model.state_dict())
+            fixed = [name for name in names if name not in trained]
+            found |= {*fixed, *(str(names.index(n)) for n in fixed if len(names) == len(leaves))}
+        return found
+
+    def step(self, base: Any, result: Any, before: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The next model, and the optimiser's state."""
+        old, new, state = _named(base), _named(result), {}
+        buffers = self._buffers(old)
+        for name, leaf in old.items():
+            if name in buffers or not arrays.is_float(leaf.dtype) or not arrays.all_finite(leaf):
+                continue
+            start = arrays.to_tensor(leaf).double()
+            moments = {
+                k: arrays.to_tensor(v) for k, v in copy.deepcopy(before.get(name, {})).items()
+            }
+            change = arrays.to_tensor(new[name]).double() - start
+            moved = start + self.rate * self.optimiser.direction(change, moments, self.config)
+            new[name] = arrays.cast(moved.numpy(), np.asarray(new[name]).dtype)
+            state[name] = {key: own.numpy() for key, own in moments.items()}
+            if not all(map(arrays.all_finite, [new[name], *state[name].values()])):
+                raise NotFiniteError(f"The step of {self.optimiser} overflows in {name}.")
+        return (new if isinstance(result, Mapping) else list(new.values())), state
+
+
+def _named(model: Any) -> dict[str, Any]:
+    return dict(model) if isinstance(model, Mapping) else {str(k): v for k, v in enumerate(model)}
