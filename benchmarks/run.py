@@ -12,6 +12,7 @@ import sys
 PARTS = {
     "grid": "grid:main",
     "rules": "rules:main",
+    "weighted": "weighted:main",
     "rounds": "rounds:main",
     "study": "releases:study",
     "backdoors": "backdoors:main",

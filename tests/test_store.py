@@ -76,6 +76,8 @@ def test_two_processes_share_the_work(tmp_path):
         {"tasks": "classes(5)", "continual": "ewc(1, 9)", "rounds": 4, "server_optimizer": "adam"},
         {"optimizer": "scaffold", "local_steps": 2, "rule": "centered_clipping", "per_round": 3},
         {"optimizer": "feddyn", "rule": "median(weighted=True)", "partition": "unequal"},
+        {"privacy": "local_noise(epsilon=50, momentum=0.5)", "per_round": 3},
+        {"privacy": "gaussian(noise=0.1)", "rule": "median", "attack": "adaptive"},
         {"compression": "top_k", "server_optimizer": "yogi", "attack": "alie"},
         {"model": lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.BatchNorm1d(10))},
     ],

@@ -102,6 +102,12 @@ def run(result: "Run") -> None:
     print(f"Clients: {config['clients']}, {config['byzantine']} Byzantine; f = {config['f']}")
     print(f"Parameters: {parameters['total']:,} in total, {parameters['trainable']:,} trainable")
     print(f"Time: {result.seconds:.1f} s, {1000 * result.seconds_per_round:.1f} ms a round")
+    if found := result.privacy:
+        print(
+            f"Privacy: ε = {_figure(found['epsilon'])}, δ = {found['delta']:g}, over "
+            f"{found['rounds']} rounds; sensitivity {found['sensitivity']:.4g}, noise "
+            f"{found['noise']:.4g} times that"
+        )
     if found := result.detection:
         print(
             f"Detection: precision {found['precision']:.2f}, recall {found['recall']:.2f}, "

@@ -156,6 +156,9 @@ class Config(Schema):
     weighted: bool = _setting(
         False, "Weight the mean by each client's rows. Other rules ask, as median(weighted=True)."
     )
+    privacy: Any = _setting(
+        None, "Differential privacy for each client, such as gaussian(clip=1, epsilon=8).", "SPEC"
+    )
     root_size: int = _setting(
         100,
         "Rows held out for the server, where the rule needs root data or a reference update.",

@@ -64,6 +64,8 @@ class Moment:
 class Hooks(Component):
     """Each hook does nothing unless it is overridden."""
 
+    pools_data: ClassVar[bool] = False
+    """Whether clients share something of their data besides their updates."""
     reduces_everyone: ClassVar[bool] = False
     """Whether it calls `Moment.reduce`."""
 

@@ -1,17 +1,19 @@
 """`aggregate`: one round of a defence."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from phalanx._compute.sources import Shifted
 from phalanx._core import arrays
+from phalanx._protocols import release
 from phalanx._protocols.supplies import gathered, given
 from phalanx._updates.intake import Intake
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError, warn
+from phalanx.privacy._base import Mechanism
 from phalanx.rules import State
 from phalanx.rules._chain import Chain, as_chain
 from phalanx.rules._defend import Outcome, check_f, defend
@@ -36,6 +38,9 @@ class Aggregation:
     """Whether more than f clients were rejected, so that the rule's promise no longer holds."""
     influence: dict[Any, float] | None
     """With `explain=True`, each client's share of the result. The shares sum to 1."""
+    privacy: dict[str, Any] | None = None
+    """With `privacy=`: `epsilon` and `delta` for all rounds of this state, this round's
+    `sensitivity` and `noise`, what it `protects`, `against` whom, and what is `not_covered`."""
 
 
 def aggregate(
@@ -53,6 +58,7 @@ def aggregate(
     model: Any = None,
     root_data: Any = None,
     objective: Any = "classification",
+    privacy: Any = None,
 ) -> Aggregation:
     """Reduce one round's updates to one, withstanding up to f bad clients.
 
@@ -79,6 +85,8 @@ def aggregate(
             updates are changes to the module's own weights.
         root_data: For rules that need them, the server's clean `(inputs, labels)`.
         objective: What `round.model.loss` is: "classification", "regression" or an `Objective`.
+        privacy: Such as "gaussian(clip=1, noise=1.1)". The noise comes from the system's entropy,
+            whatever the seed, and `state` carries the budget spent.
 
     >>> out = aggregate(np.array([[1.0], [2.0], [np.nan], [3.0], [1e9]]), "median")
     >>> out.value, out.rejected
@@ -87,6 +95,7 @@ def aggregate(
     defence, f = as_chain(rule), check_f(f)
     if defence._needs:
         defence._require(given(base, model, reference=reference, root_data=root_data))
+    mechanism = None if privacy is None else _mechanism(privacy, defence, weights)
     intake = Intake(updates, base, device, f, reference)
     outcome = defend_intake(
         intake,
@@ -100,10 +109,33 @@ def aggregate(
         objective=objective,
         seed=seed,
         explain=explain,
+        clip=None if mechanism is None else mechanism.clip,
     )
-    return report(
-        outcome, intake, intake.restore(outcome.row._source, defence.rule.saturates, defence._trust)
-    )
+    if mechanism is not None:
+        return _private(outcome, intake, defence, mechanism, state)
+    if state is not None and "privacy" in state:  # A release without noise spends everything.
+        outcome.state["privacy"] = {**state["privacy"], "cost": np.inf}
+    value = intake.restore(outcome.row._source, defence.rule.saturates, defence._trust)
+    return report(outcome, intake, value)
+
+
+def _mechanism(privacy: Any, defence: Chain, weights: Any) -> Mechanism | None:
+    mechanism = release.for_server(privacy, defence)
+    if mechanism is not None and weights is not None:
+        raise PhalanxError("No sensitivity is proven with weights: leave them out, or privacy.")
+    return mechanism
+
+
+def _private(
+    outcome: Outcome, intake: Intake, defence: Chain, mechanism: Mechanism, state: State | None
+) -> Aggregation:
+    if intake.layout._buffers and not intake.based:
+        raise PhalanxError("Whole-number leaves can take no noise: pass base=, to keep its own.")
+    bound = release.sensitivity(defence, mechanism, len(intake.ids), intake.f)
+    row, ledger, said = release.release(outcome.row, mechanism, bound, release.ledger_in(state))
+    outcome.state["privacy"] = ledger
+    value = intake.restore(row._source, True, "server")
+    return replace(report(outcome, intake, value), privacy=said)
 
 
 def report(outcome: Outcome, intake: Intake, value: Any) -> Aggregation:
@@ -128,6 +160,7 @@ def defend_intake(
     model: Any = None,
     root_data: Any = None,
     objective: Any = None,
+    clip: float | None = None,
     **options: Any,
 ) -> Outcome:
     defence._check(len(intake.ids), f)
@@ -136,12 +169,12 @@ def defend_intake(
     if trusted is not None and intake.base is not None:
         trusted = Shifted(trusted, intake.base, -1.0)
     left = max((f or 0) - len(intake.rejected), 0)
-    first = defence._first_read(len(intake.stack), left)
+    first = None if clip else defence._first_read(len(intake.stack), left)
     intake.screen(first, options.get("explain", False))
     supplies = gathered(intake, defence._needs, model, objective, root_data)
-    if by_id is not None or trusted is not None:
+    if by_id is not None or trusted is not None or clip:
         own = None if trusted is None else Stack._over(trusted, None, intake.columns)
-        supplies = supplies._replace(weights=by_id, reference=own)
+        supplies = supplies._replace(weights=by_id, reference=own, clip=clip)
     options["positional"] = intake.positional
     return defend(defence, intake.stack, f, intake.rejected, supplies, **options)
 

@@ -54,7 +54,7 @@ class Attackers:
         pauses = len(plan.attacked) < plan.rounds - plan.clean_rounds
         if others or not attack._ignores_own or pauses:
             return False
-        if any(method.changes_updates for method in plan.hooks.values()):
+        if plan.noising or any(method.changes_updates for method in plan.hooks.values()):
             return False
         probed = attack.sees == "defence" and "reference" in plan.defence._needs  # By their mean.
         if probed or "model" in attack._needs or self.setting.network.first.counters:

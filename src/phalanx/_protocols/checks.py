@@ -43,6 +43,12 @@ def check_methods(plan: "Plan", expected: int) -> None:
     plan.objective._ranking()
     for method in plan.hooks.values():
         method.check(config, plan.data)
+        hiding = plan.defence._hiding
+        if hiding and (method.reads_clients or method.changes_updates):
+            raise PhalanxError(
+                f"{method.name} needs single clients' updates on the server, which {hiding.name} "
+                "hides. Leave one of them out."
+            )
         if method.reduces_everyone:
             _check_table(plan, method.name)
     if config.tasks is not None and not plan.data.classes:

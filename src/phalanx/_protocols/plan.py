@@ -27,8 +27,10 @@ from phalanx._learning.schedules import Schedule
 from phalanx._learning.start import Start
 from phalanx._protocols import checks
 from phalanx._protocols.budget import checked_budget
+from phalanx._protocols.noising import Noising
 from phalanx.attacks._campaign import Campaign, Window
 from phalanx.errors import PhalanxError, warn
+from phalanx.privacy._base import Mechanism
 from phalanx.rules._chain import Chain, as_chain
 
 _ROOTED = {"reference", "root_data"}
@@ -64,6 +66,7 @@ class Plan:
         self.optimiser = resolve(Optimiser, config.optimizer)
         self.server_optimiser = resolve(ServerOptimiser, config.server_optimizer)
         compression = optional(Compression, config.compression)
+        mechanism = optional(Mechanism, config.privacy)
         self.sequencing = class_tasks(config.tasks)
         self.clients = self.partition._clients(config.clients, data.train)
         self.cohort = _cohort(config.per_round, self.clients)
@@ -90,6 +93,7 @@ class Plan:
             optimizer=self.optimiser,
             server_optimizer=self.server_optimiser,
             compression=compression,
+            privacy=mechanism,
             model=self.model,
             schedule=self.schedule,
             init=self.init,
@@ -115,6 +119,7 @@ class Plan:
         """The rounds, from 0, in which an attack acts."""
         self.rare = self.campaign.choose_rare(data, config.seed)
         """The training rows that the attack keeps from every client."""
+        self.noising = None if mechanism is None else Noising(mechanism, self)
         if not self.campaign.idle and not len(self.attacked):
             warn(f"{self.campaign} acts in none of the {self.rounds} rounds.")
 

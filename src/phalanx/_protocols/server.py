@@ -50,7 +50,8 @@ class Server:
         if self.plan.weighted:
             weights = dict(zip(ids, setting.counts(ids, state).tolist(), strict=True))
         base = setting.stack(state.weights[None])
-        return Supplies(base=base, model=setting.function, weights=weights)
+        clip = None if self.plan.noising is None else self.plan.noising.server_clip
+        return Supplies(base, None, setting.function, None, weights, clip, simulated=True)
 
     def _supplies(self, ids: Any, state: State) -> Supplies:
         clients, needs = self.setting.clients, self.plan.defence._needs
@@ -92,7 +93,8 @@ class Server:
                 )
         except TooFewUpdatesError:
             return skipped
-        aggregate = outcome.row.values()[0]
+        noising, row = self.plan.noising, outcome.row
+        aggregate = (noising.on_result(row, state.index) if noising else row).values()[0]
         influence, nobody = outcome.traced(ids) if self.explains else (None, False)
         found = outcome.state, outcome.measurements
         return Verdict(sound, bad, influence, aggregate, *found, nobody)
@@ -118,6 +120,8 @@ class Server:
             now = replace(now, weights=now.weights._replace(flat=weights), reduce=reduce)
             weights, change = method.after_aggregation(verdict.sound, shares, change, now)
         medians = {k: own.long().median(dim=0).values.to(own.dtype) for k, own in counters.items()}
+        if self.plan.noising is not None:  # They take no noise, and would tell of the data.
+            medians = state.counters
         return replace(
             state, weights=weights, counters=medians, last_change=change, defence=verdict.state
         )

@@ -91,9 +91,12 @@ class Setting:
         """What honest clients would send, which lasts until the next call, and their counters."""
         trained, rows = self.clients.training.lend(work, state.model, state.momenta)
         updates = self.stack(trained.flat, work.clients.tolist(), rows)
+        if (noising := self.plan.noising) is not None:
+            noisy = noising.on_clients(updates, state, self.network.maybe_constant)
+            updates = self._settled(noisy, updates)
         for method, now in self.hooks(state):
             updates = self._settled(method.before_sending(updates, work, now), updates)
-        return updates, trained.counters
+        return self._settled(self.plan.defence._as_sent(updates), updates), trained.counters
 
     def _settled(self, made: Stack, before: Stack) -> Stack:
         """Rows that a step has changed, computed once and rounded as a message would be."""

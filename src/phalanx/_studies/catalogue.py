@@ -16,6 +16,7 @@ from phalanx._learning.schedules import Schedule
 from phalanx.attacks import Attack
 from phalanx.errors import unknown
 from phalanx.models import Model
+from phalanx.privacy._base import Mechanism
 from phalanx.rules import Rule, Stage
 
 KINDS: dict[str, type[Component]] = {
@@ -29,6 +30,7 @@ KINDS: dict[str, type[Component]] = {
     "optimizers": Optimiser,
     "server_optimizers": ServerOptimiser,
     "compressions": Compression,
+    "privacy": Mechanism,
     "schedules": Schedule,
     "tasks": Sequencing,
     "continual": Method,

@@ -1,5 +1,6 @@
 """From the runs of one rule and one attack to a cell of the table."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -54,6 +55,11 @@ def _cell(runs: Sequence[Run], varied: Sequence[str]) -> dict[str, Any]:
     if successes := [run.backdoor_success for run in runs if run.backdoor_success is not None]:
         cell["backdoor_success"] = statistics.fmean(successes)
         cell |= _backdoor(runs)
+    if said := [run.privacy for run in runs if run.privacy]:  # JSON has no infinity.
+        cell["epsilon"] = max(
+            math.inf if own["epsilon"] is None else own["epsilon"] for own in said
+        )
+        cell["delta"] = said[0]["delta"]
     for name in ("average_accuracy", "forgetting") if runs[0].continual else ():
         cell[name] = statistics.fmean((run.continual or {})[name] for run in runs)
     for name in ("worst_clients", "worst_classes") if any(run.fairness for run in runs) else ():

@@ -54,6 +54,9 @@ class Run:
     fairness: dict[str, Any] | None = field(default=None, repr=False)
     """The final accuracy `by_class` and `by_client`, and its mean over the worst tenth of each:
     `worst_classes`, and of the honest, `worst_clients`. `clients_by` says how it was found."""
+    privacy: dict[str, Any] | None = field(default=None, repr=False)
+    """`epsilon`, `delta`, `sensitivity` and `noise`, with what it `protects`, `against` whom, and
+    what is `not_covered`."""
     backdoor_success: float | None = None
     backdoor: dict[str, Any] | None = field(default=None, repr=False)
     """Its `success`, the same trigger's `clean_success`, and its `peak`, `lifespan` and

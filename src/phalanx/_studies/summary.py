@@ -52,6 +52,7 @@ def summarise(simulation: Simulation, twin: dict[str, Any] | None, keep_model: b
         and filtering(influence["clients"], influence["shares"], plan.attackers, attacked),
         defence_bytes=simulation.protocol.server.meter.peak,
         fairness=_fairness(simulation),
+        privacy=plan.noising.statement() if plan.noising else None,
         backdoor=_backdoor(simulation, twin),
         example=_example(simulation),
         backdoor_success=last.get("backdoor_success"),
@@ -74,6 +75,16 @@ def _notes(simulation: Simulation, twin: dict[str, Any] | None) -> list[str]:
     if log.skipped:
         notes.append(f"In {log.skipped} rounds too few updates were left, so the model stayed.")
     notes += [note for method in plan.hooks.values() for note in method.notes(plan.data)]
+    if hiding := plan.defence._hiding:
+        notes.append(
+            f"{hiding.name} is a simulation: no keys are exchanged, and nothing is hidden."
+        )
+    if plan.noising:
+        said = plan.noising.statement()
+        notes.append(
+            f"ε protects {said['protects']}, from {said['against']}. It does not cover: "
+            f"{'; '.join(said['not_covered'])}."
+        )
     if state.flagged:
         notes.append(
             f"{plan.detector} flagged clients {state.flagged} in round {state.flagged_in}."

@@ -66,6 +66,8 @@ class Table:
             ),
             f"? failed or not finished ({len(self.gaps)} in all)": bool(self.gaps),
         }
+        if private := [(cell["epsilon"], cell["delta"]) for cell in cells if "epsilon" in cell]:
+            notes["Every run is private at ε = {:.4g}, δ = {:g}".format(*max(private))] = True
         return [note for note, applies in notes.items() if applies]
 
     def text(self, rule: str, attack: str) -> str:

@@ -57,6 +57,7 @@ from phalanx.rules._ranks import MeaMed, Median, Phocas, TrimmedMean
 from phalanx.rules._rejection import ERR, LFR
 from phalanx.rules._rflbat import RFLBAT
 from phalanx.rules._rlr import RLR
+from phalanx.rules._secure_buckets import SecureBuckets
 from phalanx.rules._sequential_clipping import SequentialClipping
 from phalanx.rules._sign_vote import SignVote
 from phalanx.rules._signguard import SignGuard
@@ -122,6 +123,7 @@ __all__ = [
     "Quantize",
     "Round",
     "Rule",
+    "SecureBuckets",
     "Selection",
     "SequentialClipping",
     "Shapes",

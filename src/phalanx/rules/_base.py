@@ -88,6 +88,12 @@ class Link(Component):
     def step(self, stack: Stack, state: State | None, round: Round) -> Step:
         raise NotImplementedError
 
+    def _vouches(self, method: str) -> bool:
+        """Whether the class that defines `method` also decides the result."""
+        deciding = {method, "step", "reduce", "select", "transform", "finish", "finish_row"}
+        owners = (vars(cls) for cls in type(self).__mro__)
+        return method in next(own for own in owners if deciding & own.keys())
+
     def _lone_step(self, stack: Stack, f: int, missing: str) -> Step:
         """`step` outside a chain. A subclass's own may be what is asking, so it is passed over."""
         steps = [cls for cls in type(self).__mro__ if "step" in vars(cls)]
@@ -154,6 +160,12 @@ class Rule(Link):
         ‖result - mean(H)‖² ≤ κ × the mean over H of ‖row - mean(H)‖²."""
         return None
 
+    def proven_sensitivity(self, n: int, f: int, spread: float) -> float | None:
+        """For privacy: how far the result can move when one row moves by 1, inside a ball of that
+        diameter. Behind a stage all rows may move, by `spread` in total; otherwise `spread` is 0.
+        It counts for the class that defines it, and not for a subclass that changes the result."""
+        return None
+
     def reduce_without_each(self, stack: Stack, f: int) -> Array | None:
         """For speed alone: n × d results, each without one row, if they can share their work. It
         counts for the class that defines it, and not for a subclass that changes the result."""
@@ -162,11 +174,6 @@ class Rule(Link):
     def voting_models(self, state: State | None, rng: np.random.Generator) -> Iterable[Array]:
         """Weight vectors whose majority vote predicts in place of the final model, if any."""
         return ()
-
-    def _shares_work(self) -> bool:
-        deciding = {"reduce_without_each", "step", "reduce", "select"}
-        owners = (vars(cls) for cls in type(self).__mro__)
-        return "reduce_without_each" in next(own for own in owners if deciding & own.keys())
 
     def _selected(self, stack: Stack, f: int) -> Step:
         selection: object = self.select(stack, f)
@@ -191,6 +198,8 @@ class Stage(Link):
     changes_basis: ClassVar[bool] = False
     """Whether its columns are no longer the model's, and differ from round to round. The base and
     the reference then pass through it too, and `finish_row` must undo the change."""
+    hides_clients: ClassVar[bool] = False
+    """Whether it simulates a protocol in which the server never sees one client's update."""
     flags_clients: ClassVar[bool] = False
     """Whether it measures `flagged`: the ids that it leaves out for good. `restart` then works."""
 
@@ -216,6 +225,16 @@ class Stage(Link):
     def kappa_before(self, n: int, f: int, inner: float) -> float | None:
         """The proven κ of this stage before a chain whose κ is `inner`, if there is one."""
         return None
+
+    def proven_spread(self, n: int, f: int) -> float | None:
+        """For privacy: how far all new rows can move in total, when one old row moves as
+        `Rule.proven_sensitivity` says."""
+        return None
+
+    def before_sending(self, stack: Stack) -> Stack:
+        """For a first stage: what honest clients do to their own updates, and attackers need not.
+        Outside the simulator, it is done to all."""
+        return stack
 
     def _play(self, stack: Stack, state: State | None, round: Round) -> Step:
         if _entry(type(self)) == "transform":

@@ -19,3 +19,7 @@ class CGE(Weighable, Rule, name="cge"):
             norms, kept = stack.norms(), weights.sum() - heaviest(weights, f)
             return Selection.mean(leading(weights, norms, kept), scores=norms)
         return Selection.lowest(stack.norms(), keep=len(stack) - f)
+
+    def proven_sensitivity(self, n: int, f: int, spread: float) -> float | None:
+        """The other rows keep their order, so at most one of those kept is exchanged."""
+        return None if spread else 1 / (n - f)

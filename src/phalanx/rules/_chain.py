@@ -37,6 +37,25 @@ class Chain:
             bound = None if bound is None else stage.kappa_before(size, f, bound)
         return bound
 
+    def sensitivity(self, n: int, f: int, clip: float = 1.0) -> float | None:
+        """How far the result can move when one of n updates, each at most `clip` long, is replaced
+        by another; None if no bound is proven."""
+        if self._weighted or len(self.stages) > 1 or not self.rule._vouches("proven_sensitivity"):
+            return None
+        spread = 0.0
+        for stage in self.stages:
+            if not (stage._vouches("proven_spread") and (spread := stage.proven_spread(n, f) or 0)):
+                return None
+        bound = self.rule.proven_sensitivity(n, f, spread)
+        return None if bound is None else 2 * clip * bound
+
+    @property
+    def _hiding(self) -> Stage | None:
+        return next((stage for stage in self.stages if stage.hides_clients), None)
+
+    def _as_sent(self, stack: Stack) -> Stack:
+        return self.stages[0].before_sending(stack) if self.stages else stack
+
     @functools.cached_property
     def _links(self) -> tuple[Link, ...]:
         return (*self.stages, self.rule)
@@ -276,6 +295,10 @@ def chain(*links: Any) -> Chain:
                 "are new each round."
             )
         if isinstance(link, Stage):
+            if link.hides_clients and stages:
+                raise PhalanxError(
+                    f"{link.name} must come first: under it, no stage sees single clients."
+                )
             stages.append(link)
     if len(stages) < len(parts) - 1:
         early = next(link for link in parts if not isinstance(link, Stage))

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from phalanx._compute.base import Mixing
 from phalanx._core import seeds
 from phalanx._updates.intake import summarise
-from phalanx._updates.stack import Stack
+from phalanx._updates.stack import Stack, clip_factors
+from phalanx._updates.tree import order
 from phalanx.errors import PhalanxError, TooFewUpdatesError
 from phalanx.rules._chain import Chain
 from phalanx.rules._results import shares, usage
@@ -27,6 +29,10 @@ class Supplies(NamedTuple):
     model: Any = None
     root_data: Any = None
     weights: Mapping[Hashable, float] | None = None
+    clip: float | None = None
+    """For privacy: every row is cut to this norm, a rejected one counts as zeros, and f stays."""
+    simulated: bool = False
+    """Whether honest clients have done their own part of the first stage."""
 
 
 class Outcome(NamedTuple):
@@ -61,8 +67,13 @@ def defend(
     explain: bool = False,
 ) -> Outcome:
     """Run a chain on the sound rows of a round, from which `rejected` were removed."""
-    n, size = stack.shape
-    left = max((f or 0) - len(rejected), 0)
+    stack._explain, left = explain, f or 0
+    rows = stack if supplies.simulated else defence._as_sent(stack)
+    if supplies.clip is None:
+        left, absent = max(left - len(rejected), 0), tuple(rejected)
+    else:
+        rows, absent = _bounded(rows, list(rejected), supplies.clip), ()
+    n, size = rows.shape
     if (n, left) not in defence._fits and (unmet := defence._unmet(n, left)):
         raise TooFewUpdatesError(
             f"Too few updates are left: {len(rejected)} of {n + len(rejected)} were rejected "
@@ -70,7 +81,7 @@ def defend(
             dict(rejected),
         )
     index, states = open_state(state, defence._names, size)
-    clients = n + len(rejected) if positional else 0
+    clients = len(stack) + len(rejected) if positional else 0
     tracking = defence._tracking
     if tracking and state is not None and int(state.get("clients", 0)) != clients:
         raise PhalanxError(
@@ -80,6 +91,7 @@ def defend(
     round = _BLANK._but(
         f=left,
         index=index,
+        rejected=absent,
         _seed=seeds.check_seed(seed),
         weights=supplies.weights if defence._takes_weights else None,
         _base=supplies.base,
@@ -87,12 +99,11 @@ def defend(
         _model=supplies.model,
         _root_data=supplies.root_data,
     )
-    stack._explain, rows = explain, stack
     measurements: dict[str, Any] = {"budget_exceeded": f is not None and len(rejected) > f}
     if defence._capped and supplies.weights is not None:
         counts = np.array([supplies.weights[key] for key in stack.ids or ()], np.float64)
-        rows = stack._derive(stack._source, stack.ids)
-        rows._known, (rows.weights, most) = stack._known, capped(counts, left, defence._max_share)
+        known, rows = rows._known, rows._derive(rows._source, rows.ids)
+        rows._known, (rows.weights, most) = known, capped(counts, left, defence._max_share)
         measurements["weight_cap"] = most if most < counts.max() else None
         round = round._but(weights=dict(zip(stack.ids or (), counts.clip(max=most), strict=True)))
     step = defence._run(rows, states, round)
@@ -101,6 +112,18 @@ def defend(
         measurements["weights_ignored"] = not defence._takes_weights
     state = close_state(step.state or {}, defence._names, index, size) | {"clients": clients}
     return Outcome(step.value, stack, state, measurements, explain)
+
+
+def _bounded(stack: Stack, missing: list[Hashable], norm: float) -> Stack:
+    """Clipped rows tie in length, so rounding may decide among them. Every row therefore takes the
+    same path, in the same place, whatever the others hold and whoever is missing."""
+    places = {key: row for row, key in enumerate(stack.ids or ())}
+    ids = sorted([*places, *missing], key=order)
+    rows = np.array([[places.get(key, 0)] for key in ids], np.int64)
+    factors = np.array([[key in places] for key in ids], np.float64)
+    padded = stack._mixed(Mixing(rows, factors, np.ones(len(ids)), len(stack)), ids)
+    factors = factors * clip_factors(padded.norms(), norm)[:, None]
+    return stack._mixed(Mixing(rows, factors, np.ones(len(ids)), len(stack)), ids)
 
 
 def close_state(states: State, names: Sequence[str], index: int, size: int) -> State:

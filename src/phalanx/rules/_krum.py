@@ -55,6 +55,9 @@ class Krum(_Scored, name="krum"):
         selection, (winner,) = self._best(stack, round.f, 1)
         return Step(selection, None, {"selected": winner})
 
+    def proven_sensitivity(self, n: int, f: int, spread: float) -> float | None:
+        return None if spread else 1.0
+
     def kappa(self, n: int, f: int) -> float | None:
         r = f / (n - 2 * f) if n > 2 * f else math.inf
         return 6 * (1 + r) if self._count(n, f) == n - f - 1 else None

@@ -28,6 +28,9 @@ class Mean(Unconditional, Weighable, Rule, name="mean"):
             raise TooFewUpdatesError("Too few updates are left: all that remain have weight 0.")
         return Step(Selection.mean(np.ldexp(weights, -np.frexp(weights.max())[1])))
 
+    def proven_sensitivity(self, n: int, f: int, spread: float) -> float | None:
+        return None if spread else 1 / n
+
 
 class Sum(Unconditional, Rule, name="sum"):
     """The unweighted total. It is an error if that overflows the updates' dtype.

@@ -32,3 +32,7 @@ class NNM(Weighable, Stage, name="nnm"):
 
     def kappa_before(self, n: int, f: int, inner: float) -> float:
         return 8 * f * (inner + 1) / (n - f)
+
+    def proven_spread(self, n: int, f: int) -> float:
+        """Each other row exchanges at most one neighbour, and the moved row at most f + 1."""
+        return (n + f) / (n - f)

@@ -28,6 +28,9 @@ class Median(Weighable, Rule, name="median"):
             return Step(stack.trimmed(stack.weights))
         return Step(stack.ranked((len(stack) - 1) // 2, len(stack) // 2 + 1))
 
+    def proven_sensitivity(self, n: int, f: int, spread: float) -> float | None:
+        return None if spread else 1 / (2 - n % 2)
+
     def reduce_without_each(self, stack: Stack, f: int) -> Array:
         return _without_each(stack, len(stack) // 2 - 1, (len(stack) + 1) // 2)
 
@@ -57,6 +60,10 @@ class TrimmedMean(Weighable, Rule, name="trimmed_mean"):
         if stack.weights is not None:
             return Step(stack.trimmed(stack.weights, heaviest(stack.weights, round.f)))
         return Step(stack.ranked(round.f, len(stack) - round.f))
+
+    def proven_sensitivity(self, n: int, f: int, spread: float) -> float | None:
+        """When one value moves, the sorted ones all move the same way, by as much in total."""
+        return (spread or 1.0) / (n - 2 * f)
 
     def reduce_without_each(self, stack: Stack, f: int) -> Array:
         return _without_each(stack, f, len(stack) - 1 - f)

@@ -1,6 +1,6 @@
 """What a rule or stage knows of the round."""
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,8 @@ class Round:
     """How many rounds this state has seen."""
     weights: Mapping[Hashable, float] | None = None
     """Each client's weight by its id, if the caller gave them and the rule `takes_weights`."""
+    rejected: Sequence[Hashable] = ()
+    """The ids of the clients that were set aside before the chain."""
     size: int = 0
     """How long the rows were when they reached this rule or stage."""
     _seed: int = 0
@@ -95,7 +97,9 @@ class Round:
         n, rest, (names, states) = len(stack), self._rest, self._later
         if n < 2 or (f := rest._largest_f(n - 1, self.f)) is None:
             raise TooFewUpdatesError(f"{self._name} leaves {n - 1} updates, too few for {rest}.")
-        shared = stack.weights is None and not rest.stages and rest.rule._shares_work()
+        shared = (
+            stack.weights is None and not rest.stages and rest.rule._vouches("reduce_without_each")
+        )
         if shared and (made := rest.rule.reduce_without_each(stack, f)) is not None:
             return made
         own = {new: states.get(name) for new, name in zip(rest._names, names, strict=True)}

@@ -27,6 +27,8 @@ class EWC(Method, name="ewc"):
     strength: NonNegativeFloat = 200.0
     samples: PositiveInt | None = None
 
+    pools_data = True
+
     def before_training(self, work: Work, now: Moment) -> Work:
         if not now.task:
             return work
