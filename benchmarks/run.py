@@ -17,6 +17,8 @@ PARTS = {
     "study": "releases:study",
     "backdoors": "backdoors:main",
     "tables": "tables:main",
+    "adapters": "merging:adapters",
+    "checkpoints": "merging:checkpoints",
     "stats": "columns:main",
     "growth": "scale:growth",
     "state_dicts": "scale:state_dicts",

@@ -442,3 +442,23 @@ def test_an_epsilon_lasts_the_rounds_asked_for_and_no_more():
 def test_a_promise_that_a_server_cannot_keep_is_refused(rule, privacy, cause):
     with pytest.raises(phalanx.PhalanxError, match=cause):
         RobustStrategy(rule, f=1, privacy=privacy)
+
+
+def test_adapters_are_merged_by_their_products():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, 6)), rng.normal(size=(5, 2))
+
+    class Rescaling(Grid):
+        def send_and_receive(self, messages, timeout=None):
+            for message in messages:
+                c = 1.0 + message.metadata.dst_node_id
+                own = {"m.lora_A.weight": Array(a * c), "m.lora_B.weight": Array(b / c * (c > 2))}
+                metrics = MetricRecord({"num-examples": 1})
+                content = RecordDict({"arrays": ArrayRecord(own), "metrics": metrics})
+                yield Message(content, reply_to=message)
+
+    first = ArrayRecord({"m.lora_A.weight": Array(a), "m.lora_B.weight": Array(0 * b)})
+    end = RobustStrategy("multi_krum", f=2).start(Rescaling({}), first, 2).arrays
+    np.testing.assert_allclose(np.dot(*end.to_numpy_ndarrays()[::-1]), b @ a, atol=1e-12)
+    with pytest.raises(phalanx.PhalanxError, match="factors"):
+        RobustStrategy("median", server_optimizer="adam").start(Rescaling({}), first, 1)

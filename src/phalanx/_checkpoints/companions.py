@@ -2,19 +2,27 @@
 a model as well as a weight can, so only what carries a vote of all the inputs is kept."""
 
 import contextlib
+import itertools
 import json
+import os
+import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from phalanx._checkpoints.reading import INDEX
+from phalanx._checkpoints.folders import is_index
 from phalanx._updates.agreement import Electorate
 from phalanx._updates.tree import MAX_DEPTH
-from phalanx.errors import warn
+from phalanx.errors import printable, warn
 
-_SUFFIXES, _LARGEST = (".json", ".txt", ".model", ".jinja"), 1 << 26
-"""Code and pickles are never copied."""
+_TEXT = re.compile(
+    r".*\.(json|txt|tsv|jinja|model(\.v\w+)?|spm|tiktoken|codes|bpe|vocab|tokenizer)"
+)
+"""Settings and vocabularies. Code and pickles are never copied."""
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".gguf", ".h5", ".msgpack")
+_LARGEST, _MOST_FILES, _DEEPEST = 1 << 26, 10_000, 3
 _RATIO, _GRACE = 10, 1 << 20
 _ABSENT = object()
 
@@ -50,22 +58,40 @@ def voted(
     return result
 
 
-def agreed(folders: Sequence[Path], vote: Electorate) -> dict[str, bytes]:
-    """Inputs that are bare files vote too, for having no such file."""
+def _listed(folder: Path, merged: Collection[str]) -> Iterator[Path]:
+    """A subfolder with weights that are not `merged` is an older save or an export, and stays."""
+    for root, inner, files in os.walk(folder):
+        parts = Path(root).relative_to(folder).parts
+        inner[:] = sorted(name for name in inner if name[0] != "." and len(parts) < _DEEPEST)
+        if parts and "/".join(parts) not in merged and any(n.endswith(_WEIGHTS) for n in files):
+            inner.clear()
+            continue
+        yield from (Path(root, name) for name in sorted(files) if name[0] != ".")
+
+
+def agreed(
+    folders: Sequence[Path], vote: Electorate, merged: Collection[str], own: Mapping[str, bytes]
+) -> dict[str, bytes]:
+    """With the caller's `own` in place of theirs. Inputs that are bare files vote too, for having
+    no such file."""
     sizes: dict[str, dict[Path, int]] = {}
+    code: Counter[str] = Counter()
     for folder in folders:
-        with contextlib.suppress(OSError):
-            for path in folder.iterdir():
-                if path.suffix in _SUFFIXES and not path.name.endswith(INDEX):
-                    with contextlib.suppress(OSError):
-                        if path.is_file():
-                            sizes.setdefault(path.name, {})[path] = path.stat().st_size
+        for path in itertools.islice(_listed(folder, merged), _MOST_FILES):
+            name = path.relative_to(folder).as_posix()
+            code[name] += path.suffix == ".py"
+            if _TEXT.fullmatch(path.name) and not is_index(path.name) and name not in own:
+                with contextlib.suppress(OSError):
+                    if path.is_file():
+                        sizes.setdefault(name, {})[path] = path.stat().st_size
+    if shared := [name for name, count in code.items() if count and vote.carries(count)]:
+        warn(f"Code is never copied: add {printable(', '.join(shared))} from a source you trust.")
     if sizes and not vote.carries(len(folders)):
         warn(
             "Too few inputs are folders to agree on any settings, so none is written. Give --base."
         )
-    found = {k: _settled(k, own, vote) for k, own in sizes.items() if vote.carries(len(own))}
-    return {name: content for name, content in found.items() if content is not None}
+    found = {k: _settled(k, each, vote) for k, each in sizes.items() if vote.carries(len(each))}
+    return {name: content for name, content in found.items() if content is not None} | dict(own)
 
 
 def _settled(name: str, sizes: Mapping[Path, int], vote: Electorate) -> bytes | None:
@@ -88,9 +114,13 @@ def _settled(name: str, sizes: Mapping[Path, int], vote: Electorate) -> bytes | 
 
 def _document(content: bytes) -> dict[str, Any] | None:
     try:
-        document = json.loads(content)
+        return shallow(json.loads(content))
     except (ValueError, RecursionError):
         return None
+
+
+def shallow(document: Any) -> dict[str, Any] | None:
+    """The same, if it is a table that is not too deep to be voted on."""
     level = [document]
     for _ in range(MAX_DEPTH):
         inner = (each.values() if isinstance(each, dict) else each for each in level)

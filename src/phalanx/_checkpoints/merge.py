@@ -1,17 +1,20 @@
 """`aggregate_files`: one round of a defence, from checkpoint files to a checkpoint file."""
 
 import contextlib
+import functools
 import logging
 import os
 import statistics
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from phalanx._checkpoints import reading, writing
+from phalanx._checkpoints.adapters import FileAdapters
+from phalanx._checkpoints.numbering import misnumbered
 from phalanx._checkpoints.paths import check_paths
 from phalanx._checkpoints.reading import Checkpoint
 from phalanx._compute import passes
@@ -20,9 +23,14 @@ from phalanx._core.arrays import Floats
 from phalanx._core.atomic import PathLike
 from phalanx._core.console import progress_bar
 from phalanx._core.state import load_state, save_state
+from phalanx._protocols import adapters as lora
 from phalanx._protocols.aggregate import Aggregation, defend_intake, report, require_weights
 from phalanx._protocols.supplies import given
+from phalanx._updates.agreement import Electorate
 from phalanx._updates.intake import Intake
+from phalanx._updates.layout import Layout
+from phalanx._updates.lora.modules import BASE, REFERENCE
+from phalanx._updates.lora.products import is_adapter
 from phalanx._updates.tree import BadUpdateError
 from phalanx.errors import PhalanxError
 from phalanx.rules._chain import Chain, as_chain
@@ -56,7 +64,7 @@ def aggregate_files(
     rule: Any,
     *,
     out: PathLike,
-    f: int | None = None,
+    f: float | None = None,
     weights: Sequence[float] | None = None,
     base: PathLike | None = None,
     reference: PathLike | None = None,
@@ -66,6 +74,8 @@ def aggregate_files(
     seed: int = 0,
     device: Any = None,
     progress: bool | None = None,
+    adapters: Literal["products", "factors"] = "products",
+    rank: int | None = None,
 ) -> Aggregation:
     """`aggregate` for `.safetensors`, `.npz` and torch files, and Hugging Face folders.
 
@@ -75,17 +85,21 @@ def aggregate_files(
 
     Args:
         out: A file, whose ending sets its format, or a new folder for a Hugging Face model.
+        f: A count, or a fraction of the files.
         weights: One for each file, in their order.
         state: A file that carries the state from one call to the next. It need not exist yet.
         ids: A lasting name for each file's client, for rules that remember clients whose paths
             change.
         key: The entry that holds the weights in each torch file, such as "state_dict".
+        adapters, rank: As `aggregate` takes them. Each adapter's scale comes from its config.
     """
-    defence, f, meter = as_chain(rule), check_f(f), _Meter(progress)
+    defence, meter = as_chain(rule), _Meter(progress)
+    lora.check_options(adapters, rank)
     defence._require(given(base, None, reference=reference))
     if isinstance(files, str | os.PathLike):
         raise PhalanxError(f"files is a list of paths, not {files!r}.")
     names = [os.fspath(file) for file in files]
+    f = defence._budget(f, len(names)) if isinstance(f, float) and 0 <= f < 1 else check_f(f)
     for what, values in (("ids", ids), ("weights", weights)):
         if values is not None and len(values) != len(names):
             raise PhalanxError(f"There are {len(names)} files, but {len(values)} {what}.")
@@ -104,14 +118,23 @@ def aggregate_files(
         for client, path in zip(paths, inputs, strict=True)
     }
     model, trusted = (_own(path, meter, key) for path in (base, reference))
-    trees = {k: each.tree if isinstance(each, Checkpoint) else each for k, each in opened.items()}
-    intake = Intake(trees, model and model.tree, device, f, trusted and trusted.tree)
-    writing.check_format(Path(out), intake)
+    trees = _trees(opened, model, Electorate(len(names), f or 0))
+    own_trees = model and model.tree, device, f, trusted and trusted.tree
+    known = None
+    if adapters == "products":
+        known = lora.chosen(trees.values(), own_trees[0], defence, f, earlier, rank)
+    if known is None:
+        intake = Intake(trees, *own_trees)
+    else:
+        places = {**paths, BASE: base, REFERENCE: reference}
+        intake = FileAdapters(trees, *own_trees, known, places, Path(out))
+    writing.check_format(Path(out), intake.layout)
     n, d = intake.stack.shape
     _announce_memory(defence, n, d, Path(out))
-    with meter.bar("Checking", (n + bool(base)) * d):
+    total = intake.stored if isinstance(intake, FileAdapters) else (n + bool(base)) * d
+    with meter.bar("Checking", total):
         intake.screen()
-    with meter.bar("Comparing", (n + bool(base)) * d):
+    with meter.bar("Comparing", total):
         outcome = defend_intake(
             intake,
             defence,
@@ -123,7 +146,8 @@ def aggregate_files(
             explain=True,
         )
     source, row, scale = intake.stack._source, outcome.row._source, intake.stack._scale()
-    squares = np.zeros(source.n)
+    squares, layout, settings = np.zeros(source.n), intake.layout, dict[str, bytes]()
+    servers = [each for each in (model, trusted) if each]
 
     def fill(put: writing.Put) -> None:
         def add(lo: int, hi: int, total: Floats) -> None:
@@ -133,17 +157,25 @@ def aggregate_files(
                 put(intake.layout._vector[k].path, first, piece)
             advance(hi - lo)
 
-        with progress_bar("Writing", d, progress) as advance:
-            squares[:] = passes.fold(row, (source.n,), add)
         for path, values in intake.buffers(defence._trust).items():
             put(path, 0, values)
+        with progress_bar("Writing", d, progress) as advance:
+            squares[:] = passes.fold(row, (source.n,), add)
 
+    write: Callable[[writing.Put], None] = fill
+    if isinstance(intake, FileAdapters):
+        with meter.bar("Merging", total):
+            adapter = intake.restore(row, defence.rule.saturates, defence._trust)
+        squares[:], layout = passes.squares(source, row, scale), Layout.of(adapter)
+        servers = [each for each in servers if is_adapter(each.tree)]
+        write, settings = functools.partial(writing.whole, adapter), intake.settings(adapter)
     accepted = [opened[key] for key in intake.stack.ids or ()]
     sound = [each for each in accepted if isinstance(each, Checkpoint)]
+    vote = Electorate(len(sound), max(intake.f - len(intake.rejected), 0))
     with contextlib.ExitStack() as both:  # The state moves on only if the output is written.
         if state is not None:
             save_state(outcome.state, both.enter_context(atomic.replacing(Path(state))))
-        writing.write(Path(out), intake, [each for each in (model, trusted) if each], sound, fill)
+        writing.write(Path(out), layout, vote, servers, sound, write, settings)
     found = report(outcome, intake, out)
     return replace(
         found,
@@ -152,6 +184,17 @@ def aggregate_files(
         influence={name: (found.influence or {})[key] for key, name in paths.items()},
         measurements=found.measurements | {"distances": np.sqrt(squares) / scale},
     )
+
+
+def _trees(
+    opened: Mapping[Hashable, Any], base: Checkpoint | None, vote: Electorate
+) -> dict[Hashable, Any]:
+    """Each file's weights, or the reason to reject it."""
+    sound = {key: each for key, each in opened.items() if isinstance(each, Checkpoint)}
+    folders = {key: each.folder for key, each in sound.items() if each.folder}
+    faults = misnumbered(folders, None if base is None else base.folder, vote)
+    trees = {**opened, **{key: each.tree for key, each in sound.items()}}
+    return trees | {key: BadUpdateError(reason) for key, reason in faults.items()}
 
 
 def _own(path: PathLike | None, meter: _Meter, key: str | None) -> Checkpoint | None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from phalanx._checkpoints.reading import INDEX
+from phalanx._checkpoints.folders import is_index
 from phalanx._checkpoints.writing import FILES
 from phalanx.errors import PhalanxError
 
@@ -21,7 +21,7 @@ def _entry(path: Path) -> Path:
 
 def _holds(path: Path, target: Path) -> bool:
     """Whether writing `target` would change what is read as `path`."""
-    read = _real(path.parent if path.name.endswith(INDEX) else path)
+    read = _real(path.parent if is_index(path.name) else path)
     return read in (_real(target), _real(target).parent, _entry(target).parent)
 
 
@@ -50,7 +50,7 @@ def check_paths(
     if state is not None and _real(state) == _real(out):
         raise PhalanxError(f"{out} cannot be both the output and the state.")
     if out.suffix.lower() not in FILES:
-        if not any(os.path.isdir(path) or path.name.endswith(INDEX) for path in (*updates, *own)):
+        if not any(os.path.isdir(path) or is_index(path.name) for path in (*updates, *own)):
             raise PhalanxError(
                 f"{out} must end in one of {', '.join(FILES)}. The output can be a folder only if "
                 "an input is one."

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import os
 import re
 import warnings
@@ -12,15 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from phalanx._checkpoints import pickles
+from phalanx._checkpoints import folders, pickles
 from phalanx._checkpoints.streams import MAX_HEADER, Meter, open_safetensors
 from phalanx._core import npy
 from phalanx._updates.tree import MAX_NODES, BadUpdateError, label, take_apart
 from phalanx.errors import PhalanxError, printable
 
-INDEX = ".index.json"
 TORCH = (".pt", ".pth", ".bin", ".ckpt")
-_USUAL = ("model", "adapter_model", "diffusion_pytorch_model", "pytorch_model")
 
 
 @dataclass
@@ -30,6 +27,8 @@ class Checkpoint:
     shards: dict[str, str] = field(default_factory=dict)
     """For a folder of safetensors, the file that holds each tensor."""
     folder: Path | None = None
+    stems: dict[str, str] = field(default_factory=dict)
+    """What the weights go by, in each subfolder. A tensor's name there starts with "subfolder/"."""
 
 
 def sizes(path: Path) -> tuple[int, int]:
@@ -37,7 +36,7 @@ def sizes(path: Path) -> tuple[int, int]:
     headers promise. Both are 0 for what cannot be read."""
     total = whole = 0
     with contextlib.suppress(Exception):
-        for file in _files(path)[0]:
+        for file in (file for part in _parts(path).values() for file in part.files):
             size = file.stat().st_size
             if file.suffix.lower() != ".safetensors":
                 if zipfile.is_zipfile(file):
@@ -51,9 +50,9 @@ def sizes(path: Path) -> tuple[int, int]:
 def read(path: Path, meter: Meter, key: str | None) -> Checkpoint | BadUpdateError:
     """A fault is returned, since it is the reason to reject this file."""
     try:
-        if os.path.isdir(path) or path.name.endswith(INDEX):
-            return _folder(*_files(path), meter)
-        found = _file(_files(path)[0][0], meter)
+        if os.path.isdir(path) or folders.is_index(path.name):
+            return _folder(path if os.path.isdir(path) else path.parent, _parts(path), meter)
+        found = _file(folders.weights(path).files[0], meter)
         return Checkpoint(_weights(found.tree, key)) if path.suffix.lower() in TORCH else found
     except PhalanxError as error:
         return BadUpdateError(printable(str(error).rstrip(".")))
@@ -62,22 +61,8 @@ def read(path: Path, meter: Meter, key: str | None) -> Checkpoint | BadUpdateErr
         return BadUpdateError(f"it is cut short or damaged ({reason})")
 
 
-def _files(path: Path) -> tuple[list[Path], Any]:
-    """The files that hold the weights, and the names that an index promises. Each is a regular
-    file, or a link to one: reading a pipe or a device might never end."""
-    path = _weights_in(path) if os.path.isdir(path) else path
-    if not os.path.isfile(path):
-        raise BadUpdateError(f"{path.name} is not a regular file, or is a link to nothing")
-    if not path.name.endswith(INDEX):
-        return [path], ()
-    if path.stat().st_size > MAX_HEADER:
-        raise BadUpdateError(f"its index is larger than the limit of {MAX_HEADER >> 20} MB")
-    promised = json.loads(path.read_bytes())["weight_map"]
-    names = sorted(set(promised.values()))
-    for name in names:
-        if not re.fullmatch(r"\w[\w .+-]*", name) or not os.path.isfile(path.parent / name):
-            raise BadUpdateError(f"its index names {name!r:.80}, which is not a file in its folder")
-    return [path.parent / name for name in names], promised.keys()
+def _parts(path: Path) -> dict[str, folders.Weights]:
+    return folders.parts(path) if os.path.isdir(path) else {"": folders.weights(path)}
 
 
 def _weights(tree: Any, key: str | None) -> Any:
@@ -97,30 +82,23 @@ def _weights(tree: Any, key: str | None) -> Any:
     return tree
 
 
-def _weights_in(folder: Path) -> Path:
-    for pattern in (f"*.safetensors{INDEX}", "*.safetensors", f"*.bin{INDEX}", "*model.bin"):
-        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
-        usual = [path for path in found if path.name.split(".")[0] in _USUAL]
-        if len(found) == 1 or len(usual) == 1:
-            return (usual or found)[0]
-        if found:
-            raise BadUpdateError(f"the folder holds {len(found)} {pattern} files, and no one index")
-    raise BadUpdateError("the folder holds no safetensors or torch weights")
-
-
-def _folder(paths: list[Path], promised: Any, meter: Meter) -> Checkpoint:
-    whole = Checkpoint({}, folder=paths[0].parent)
-    for path in paths:
-        shard, name = _file(path, meter), path.name
-        if len(whole.tree) + len(shard.tree) > MAX_NODES:
-            raise BadUpdateError(f"it has more tensors than the limit of {MAX_NODES:,}")
-        if twice := whole.tree.keys() & shard.tree.keys():
-            raise BadUpdateError(f"{label((min(twice),))} is in two shards")
-        whole.tree |= shard.tree
-        whole.metadata = whole.metadata or shard.metadata
-        whole.shards |= dict.fromkeys(shard.tree if name.endswith(".safetensors") else (), name)
-    if absent := set(promised) - whole.tree.keys():
-        raise BadUpdateError(f"its index names {label((min(absent),))}, which no shard holds")
+def _folder(folder: Path, parts: Mapping[str, folders.Weights], meter: Meter) -> Checkpoint:
+    whole = Checkpoint({}, folder=folder, stems={name: own.stem for name, own in parts.items()})
+    for part, (paths, promised, _) in parts.items():
+        prefix = f"{part}/" if part else ""
+        for path in paths:
+            shard = _file(path, meter)
+            tree = {f"{prefix}{k}" if prefix else k: v for k, v in shard.tree.items()}
+            if len(whole.tree) + len(tree) > MAX_NODES:
+                raise BadUpdateError(f"it has more tensors than the limit of {MAX_NODES:,}")
+            if twice := whole.tree.keys() & tree.keys():
+                raise BadUpdateError(f"{label((min(twice),))} is in two shards")
+            whole.tree |= tree
+            whole.metadata = whole.metadata or shard.metadata
+            if promised and path.name.endswith(".safetensors"):
+                whole.shards |= dict.fromkeys(tree, path.name)
+        if absent := {prefix + name for name in promised} - whole.tree.keys():
+            raise BadUpdateError(f"its index names {label((min(absent),))}, which no shard holds")
     return whole
 
 

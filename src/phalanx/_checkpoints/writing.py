@@ -1,5 +1,6 @@
 """Writing a merged checkpoint: whole, or not at all."""
 
+import functools
 import json
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
@@ -9,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from phalanx._checkpoints import companions
-from phalanx._checkpoints.reading import INDEX, TORCH, Checkpoint
+from phalanx._checkpoints.folders import INDEX
+from phalanx._checkpoints.reading import TORCH, Checkpoint
 from phalanx._checkpoints.streams import Writer
 from phalanx._core import arrays, atomic
 from phalanx._core.arrays import Array, DType
 from phalanx._updates import tree
 from phalanx._updates.agreement import Electorate
-from phalanx._updates.intake import Intake
+from phalanx._updates.layout import Layout
 from phalanx.errors import PhalanxError
 
 Put = Callable[[tree.Path, int, Array], None]
@@ -28,8 +30,8 @@ def _name(path: tree.Path) -> str:
     return ".".join(map(str, path)) or "array"
 
 
-def check_format(out: Path, intake: Intake) -> None:
-    slots, suffix = intake.layout._slots, out.suffix.lower()
+def check_format(out: Path, layout: Layout) -> None:
+    slots, suffix = layout._slots, out.suffix.lower()
     if suffix == ".npz" and any(slot.dtype == arrays.BFLOAT16 for slot in slots.values()):
         raise PhalanxError(f"{out} cannot hold bfloat16: write .safetensors or .pt.")
     if suffix not in TORCH and len(set(map(_name, slots))) < len(slots):
@@ -38,49 +40,55 @@ def check_format(out: Path, intake: Intake) -> None:
 
 def write(
     out: Path,
-    intake: Intake,
+    layout: Layout,
+    vote: Electorate,
     own: Sequence[Checkpoint],
     clients: Sequence[Checkpoint],
     fill: Callable[[Put], None],
+    settings: Mapping[str, bytes],
 ) -> None:
-    """`fill` computes the result. What is not a weight comes from the server's `own` files
-    where they have it, and otherwise from a vote of the accepted `clients`."""
-    layout, suffix = intake.layout, out.suffix.lower()
+    """`fill` computes the result. What is not a weight comes from `settings`, else from the
+    server's `own` files where they have it, and otherwise from a vote of the accepted `clients`."""
+    suffix = out.suffix.lower()
     forms = {
-        p: (slot.shape, intake.result_dtype(slot))
-        for p, slot in layout._slots.items()
+        path: (slot.shape, arrays.FLOAT64 if layout._integral else slot.dtype)
+        for path, slot in layout._slots.items()
         if slot.kind != "none"
     }
-    vote = Electorate(len(clients), max(intake.f - len(intake.rejected), 0))
     with atomic.replacing(out) as draft:
         if suffix in FILES[1:]:
-            _in_memory(draft, suffix, intake, forms, fill)
+            _in_memory(draft, suffix, layout, forms, fill)
             return
         named = {_name(path): form for path, form in forms.items()}
         metadata = next((each.metadata for each in own if each.metadata or each.folder), None)
         if metadata is None:
             metadata = companions.voted([each.metadata for each in clients], vote, [])
         if suffix in FILES:
-            writers = dict.fromkeys(named, Writer(draft, named, metadata))
+            writer = Writer(draft, named, metadata)
+            puts: Mapping[str, Any] = {name: functools.partial(writer.put, name) for name in named}
         else:
             folders = [each for each in own if each.folder][:1]
             voters = (folders, Electorate(1)) if folders else (clients, vote)
-            writers = _folder(draft, named, metadata or {"format": "pt"}, *voters)
+            puts = _folder(draft, named, metadata or {"format": "pt"}, *voters, settings)
         twins: dict[tree.Path, list[tree.Path]] = {}
         for alias, path in layout._ties.items():
             twins.setdefault(path, []).append(alias)
 
         def put(path: tree.Path, first: int, values: Array) -> None:
             for name in map(_name, (path, *twins.get(path, ()))):
-                writers[name].put(name, first, values)
+                puts[name](first, values)
 
         fill(put)
 
 
+def whole(tensors: Mapping[str, Array], put: Put) -> None:
+    for name, values in tensors.items():
+        put((name,), 0, values.reshape(-1))
+
+
 def _in_memory(
-    draft: Path, suffix: str, intake: Intake, forms: Mapping[Any, Any], fill: Callable[[Put], None]
+    draft: Path, suffix: str, layout: Layout, forms: Mapping[Any, Any], fill: Callable[[Put], None]
 ) -> None:
-    layout = intake.layout
     leaves: dict[Any, Any] = {p: np.empty(*f) for p, f in forms.items() if p not in layout._ties}
 
     def put(path: tree.Path, first: int, values: Array) -> None:
@@ -110,29 +118,38 @@ def _folder(
     metadata: Mapping[str, str],
     trusted: Sequence[Checkpoint],
     vote: Electorate,
-) -> dict[str, Writer]:
+    settings: Mapping[str, bytes],
+) -> Mapping[str, Callable[[int, Array], None]]:
     """A Hugging Face folder: the inputs' shards, their index, and the settings beside them."""
     draft.mkdir()
+    stems = dict(vote.choice((tuple(sorted(each.stems.items())) for each in trusted), ()))
     folders = [each.folder for each in trusted if each.folder is not None]
-    for name, content in companions.agreed(folders, vote).items():
+    for name, content in companions.agreed(folders, vote, stems, settings).items():
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
         (draft / name).write_bytes(content)
-    usual = "adapter_model" if (draft / "adapter_config.json").exists() else "model"
     shards = dict(vote.choice((tuple(sorted(each.shards.items())) for each in trusted), ()))
-    if shards.keys() != named.keys():
-        shards = dict.fromkeys(named, f"{usual}.safetensors")
-    writers = {
-        file: Writer(draft / file, {k: v for k, v in named.items() if shards[k] == file}, metadata)
-        for file in set(shards.values())
-    }
-    if len(writers) > 1 or "-of-" in min(writers):
-        index = {
-            "metadata": {"total_size": sum(w.size for w in writers.values())},
-            "weight_map": shards,
+    usual = "adapter_model" if (draft / "adapter_config.json").exists() else "model"
+    parts: dict[str, dict[str, str]] = {}
+    for name in named:
+        part = first if (first := name.partition("/")[0]) in stems and "/" in name else ""
+        parts.setdefault(part, {})[name] = name.removeprefix(f"{part}/") if part else name
+    puts: dict[str, Callable[[int, Array], None]] = {}
+    for part, inner in parts.items():
+        folder, whole = draft / part, f"{stems.get(part, usual)}.safetensors"
+        folder.mkdir(exist_ok=True)
+        sharded = inner.keys() <= shards.keys() and whole not in map(shards.get, inner)
+        files = {name: shards[name] if sharded and not settings else whole for name in inner}
+        writers = {
+            file: Writer(
+                folder / file, {inner[k]: named[k] for k in inner if files[k] == file}, metadata
+            )
+            for file in set(files.values())
         }
-        stem = (
-            min(writers).removesuffix(".safetensors").split("-0")[0]
-            if "-of-" in min(writers)
-            else usual
-        )
-        (draft / f"{stem}.safetensors{INDEX}").write_text(json.dumps(index, indent=2))
-    return {name: writers[file] for name, file in shards.items()}
+        if whole not in writers:
+            index = {
+                "metadata": {"total_size": sum(writer.size for writer in writers.values())},
+                "weight_map": {inner[name]: file for name, file in files.items()},
+            }
+            (folder / f"{whole}{INDEX}").write_text(json.dumps(index, indent=2))
+        puts |= {k: functools.partial(writers[file].put, inner[k]) for k, file in files.items()}
+    return puts

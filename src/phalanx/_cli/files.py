@@ -29,7 +29,8 @@ def aggregate(
     rule: Annotated[str, typer.Option(metavar="SPEC", help="The defence.")],
     out: Annotated[Path, _file("Its ending sets the format. For model folders, a new folder.")],
     f: Annotated[
-        int | None, typer.Option("--f", metavar="N", help="Bad files to withstand.")
+        float | None,
+        typer.Option("--f", metavar="COUNT|FRACTION", help="Bad files to withstand."),
     ] = None,
     base: Annotated[Path | None, _file("The rule sees the files' changes from this model.")] = None,
     reference: Annotated[Path | None, _file("The server's own update, for fltrust.")] = None,
@@ -44,6 +45,12 @@ def aggregate(
     key: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="Where torch files keep their weights, as state_dict."),
+    ] = None,
+    adapters: Annotated[
+        str, typer.Option(metavar="products|factors", help="What rules see of LoRA adapters.")
+    ] = "products",
+    rank: Annotated[
+        int | None, typer.Option(metavar="R", help="The merged adapter's. Default: the median.")
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="For random stages.")] = 0,
     device: Device = None,
@@ -67,7 +74,9 @@ def aggregate(
             files,
             rule,
             out=out,
-            f=f,
+            f=int(f) if f is not None and f.is_integer() else f,
+            adapters=adapters,  # type: ignore[arg-type]
+            rank=rank,
             weights=numbers,
             base=base,
             reference=reference,
@@ -85,6 +94,7 @@ def aggregate(
         "budget_exceeded": result.budget_exceeded,
         "weights_ignored": result.measurements.get("weights_ignored", False),
         "weight_cap": result.measurements.get("weight_cap"),
+        **{k: v for k, v in result.measurements.items() if k.startswith("truncation_")},
     }
     print_json(document) if json else printing.merge(document)
 

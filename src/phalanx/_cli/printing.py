@@ -201,6 +201,14 @@ def merge(found: dict[str, Any]) -> None:
         print(
             f"Weights were capped at {found['weight_cap']:.6g}, so that no f files hold too much."
         )
+    if errors := found.get("truncation_errors"):
+        worst = max(errors, key=errors.get)
+        print(
+            f"Truncation leaves out {found['truncation_error']:.2%} of the merged change, by norm; "
+            f"at most {errors[worst]:.2%}, in {printable(worst)}."
+            + " A higher --rank keeps more."
+            * (errors[worst] > 0.05)
+        )
     print(f"Wrote {found['out']}")
 
 

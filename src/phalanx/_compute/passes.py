@@ -58,7 +58,18 @@ def collect(source: Source) -> Array:
     return out
 
 
+def _shortened(source: Source, row: Source) -> tuple[Source, Source]:
+    short = row.through("image")
+    rows = short and source.through("image")
+    return (rows, short) if rows and short else (source, row)
+
+
 def squares(source: Source, point: Source | None = None, scale: float = 1.0) -> Floats:
+    if point is None:
+        source = source.through("image") or source
+    else:
+        source, point = _shortened(source, point)
+
     def add(lo: int, hi: int, total: Floats) -> None:
         here = None if point is None else point.read(lo, hi)[0]
         source.backend.add_squares(source.block(lo, hi), here, scale, total)
@@ -67,6 +78,8 @@ def squares(source: Source, point: Source | None = None, scale: float = 1.0) -> 
 
 
 def dots(source: Source, vector: Source) -> Floats:
+    source, vector = _shortened(source, vector)
+
     def add(lo: int, hi: int, total: Floats) -> None:
         source.backend.add_dots(source.block(lo, hi), vector.read(lo, hi)[0], total)
 
@@ -84,7 +97,7 @@ def _check_pairwise(n: int) -> None:
 def pairs(source: Source, rough: bool = False) -> Floats:
     """Squared distances between rows; `rough` ones are within the back end's `rough_error`."""
     _check_pairwise(source.n)
-    source = source.unshifted
+    source = source.unshifted.through("image") or source.unshifted
     if not isinstance(source, Replaced):
         return _pairs(source, 0, rough)
     rest, known = np.delete(np.arange(source.n), source.rows), source.known

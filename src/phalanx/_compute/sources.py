@@ -10,7 +10,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from phalanx._core.arrays import FLOAT32, Array, DType, Floats, Indices
 from phalanx.errors import PhalanxError
 
 Span = tuple[int, int]
+View = Literal["image", "coefficients"]
 _SMALL_LEAF = 1024
 _WIDEST = 1 << 17
 _WORTH_SHARING = 10
@@ -70,6 +71,12 @@ class Source(ABC):
     def unshifted(self) -> "Source":
         """Rows that lie as far from one another as these do, and may cost less to read."""
         return self
+
+    def through(self, view: View) -> "Source | None":
+        """Where these rows are sums of a few that are held in factors: the same sums of short rows
+        that stand for those. An "image" has their lengths and angles, and "coefficients" count how
+        much of each there is."""
+        return None
 
     def spans(self, effort: float = 0.0) -> list[Span]:
         """The blocks to read. They depend on shapes alone, so sums do not depend on threads.
@@ -201,6 +208,9 @@ class Taken(Derived):
     def take(self, rows: Indices) -> Source:
         return Taken(self.parent, self.rows[rows])
 
+    def through(self, view: View) -> Source | None:
+        return (short := self.parent.through(view)) and Taken(short, self.rows)
+
 
 class Withheld(Derived):
     """Rows of which only the shape may be known."""
@@ -270,6 +280,9 @@ class Mixed(Computed):
     def take(self, rows: Indices) -> Source:
         return Mixed(self.parent, self.mixing.take(rows))
 
+    def through(self, view: View) -> Source | None:
+        return (short := self.parent.through(view)) and Mixed(short, self.mixing)
+
 
 def weighted_sum(source: Source, weights: Floats, divisor: float) -> Source:
     """One row. Rows of weight 0 are not read."""
@@ -298,6 +311,10 @@ class Shifted(Computed):
 
     def take(self, rows: Indices) -> Source:
         return Shifted(self.parent.take(rows), self.offset, self.sign)
+
+    def through(self, view: View) -> Source | None:
+        short = (offset := self.offset.through(view)) and self.parent.through(view)
+        return short and offset and Shifted(short, offset, self.sign)
 
 
 class Mapped(Computed):

@@ -19,12 +19,12 @@ class WriteError(PhalanxError):
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path for a file or a flat folder, which becomes `path` if the block succeeds."""
+    """Yields a path for a file or a folder, which becomes `path` if the block succeeds."""
     draft = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield draft
-        for each in draft.iterdir() if draft.is_dir() else [draft]:
+        for each in filter(Path.is_file, draft.rglob("*")) if draft.is_dir() else [draft]:
             with each.open("rb+") as file:
                 os.fsync(file.fileno())
         draft.replace(path)

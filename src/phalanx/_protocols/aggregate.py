@@ -1,16 +1,18 @@
 """`aggregate`: one round of a defence."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from phalanx._compute.sources import Shifted
 from phalanx._core import arrays
+from phalanx._protocols import adapters as lora
 from phalanx._protocols import release
 from phalanx._protocols.supplies import gathered, given
 from phalanx._updates.intake import Intake
+from phalanx._updates.lora.intake import AdapterIntake
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError, warn
 from phalanx.privacy._base import Mechanism
@@ -59,6 +61,9 @@ def aggregate(
     root_data: Any = None,
     objective: Any = "classification",
     privacy: Any = None,
+    adapters: Literal["products", "factors"] = "products",
+    rank: int | None = None,
+    lora_alpha: float | None = None,
 ) -> Aggregation:
     """Reduce one round's updates to one, withstanding up to f bad clients.
 
@@ -87,6 +92,12 @@ def aggregate(
         objective: What `round.model.loss` is: "classification", "regression" or an `Objective`.
         privacy: Such as "gaussian(clip=1, noise=1.1)". The noise comes from the system's entropy,
             whatever the seed, and `state` carries the budget spent.
+        adapters: How state dicts with `lora_A` and `lora_B` are merged. By "products", the rule
+            sees each B A, and the result is the nearest adapter of `rank` (by default the base's,
+            or the median), with the measurement "truncation_error". Gradients or changes of A and
+            B have no such product: for them, pass "factors".
+        lora_alpha: The adapters' common one. Without it, each change is taken to be B A itself,
+            which is wrong if ranks differ and PEFT scales each by `lora_alpha` / its rank.
 
     >>> out = aggregate(np.array([[1.0], [2.0], [np.nan], [3.0], [1e9]]), "median")
     >>> out.value, out.rejected
@@ -96,7 +107,20 @@ def aggregate(
     if defence._needs:
         defence._require(given(base, model, reference=reference, root_data=root_data))
     mechanism = None if privacy is None else _mechanism(privacy, defence, weights)
-    intake = Intake(updates, base, device, f, reference)
+    if adapters != "products" or rank is not None or lora_alpha is not None:
+        lora.check_options(adapters, rank, lora_alpha)
+    known = None
+    if adapters == "products" and isinstance(updates, Mapping | Sequence | Iterator | ValuesView):
+        updates = updates if isinstance(updates, Mapping | Sequence) else list(updates)
+        trees = updates.values() if isinstance(updates, Mapping) else updates
+        known = lora.chosen(trees, base, defence, f, state, rank)
+    if known is None:
+        intake = Intake(updates, base, device, f, reference)
+    else:
+        known = replace(lora.scaled(known, lora_alpha), shortens=mechanism is None)
+        intake = AdapterIntake(updates, base, device, f, reference, known)
+        if lora_alpha is None and intake.modules.ranks_differ:
+            warn("These adapters' ranks differ, so their scales may too: pass lora_alpha=.")
     outcome = defend_intake(
         intake,
         defence,
@@ -142,7 +166,7 @@ def report(outcome: Outcome, intake: Intake, value: Any) -> Aggregation:
     return Aggregation(
         value=value,
         state=outcome.state,
-        measurements=outcome.measurements,
+        measurements={**outcome.measurements, **intake.measurements},
         rejected=intake.rejected,
         accepted=tuple(outcome.origin.ids or ()),
         budget_exceeded=outcome.measurements["budget_exceeded"],
@@ -176,7 +200,10 @@ def defend_intake(
         own = None if trusted is None else Stack._over(trusted, None, intake.columns)
         supplies = supplies._replace(weights=by_id, reference=own, clip=clip)
     options["positional"] = intake.positional
-    return defend(defence, intake.stack, f, intake.rejected, supplies, **options)
+    outcome = defend(defence, intake.stack, f, intake.rejected, supplies, **options)
+    if isinstance(intake, AdapterIntake):
+        outcome.state["products"] = True
+    return outcome
 
 
 def require_weights(defence: Chain, weights: Any) -> None:

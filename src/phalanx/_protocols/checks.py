@@ -82,7 +82,7 @@ def check_methods(plan: "Plan", expected: int) -> None:
         raise PhalanxError(f"augment is for images, but this data is {plan.data.kind}.")
     if config.normalize and plan.data.kind == "text":
         raise PhalanxError("normalize is for images and tables, but this data is text.")
-    if config.weighted and not plan.defence._takes_weights:
+    if config.weighted and not plan.defence._takes_counts:
         warn(f"{plan.defence} ignores weights: a robust rule needs weighted=True for them.")
 
 

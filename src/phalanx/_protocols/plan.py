@@ -169,7 +169,8 @@ class Plan:
     @property
     def weighted(self) -> bool:
         """Whether the defence is told the clients' sizes."""
-        return self.config.weighted or self.defence._weighted
+        asked = self.config.weighted or self.defence._weighted
+        return asked and not self.defence.rule.weights_multiply
 
     @property
     def population_f(self) -> int:

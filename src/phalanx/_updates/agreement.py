@@ -15,10 +15,9 @@ import numpy as np
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT32, Array, DType
 from phalanx._updates.layout import Layout, Slot, find_ties, flat, same_values
-from phalanx._updates.tree import MAX_NODES, Leaf, Node, Path, order
+from phalanx._updates.tree import MAX_NODES, Leaf, Node, Path, order, stretches
 
 T = TypeVar("T")
-_SCAN = 1 << 20
 Parts = tuple[dict[Path, Leaf], Node | None]
 
 
@@ -69,9 +68,9 @@ def from_base(base: Parts, clients: Sequence[Parts], reference: Parts | None = N
 
 def _is_mask(array: Array) -> bool:
     """Whether it holds infinity, and no NaN."""
-    values, found = flat(array), False
-    for lo in range(0, len(values), _SCAN):
-        if not arrays.all_finite(part := values[lo : lo + _SCAN]):
+    found = False
+    for part in stretches(flat(array)):
+        if not arrays.all_finite(part):
             if (part != part).any():
                 return False
             found = True

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from phalanx._core.arrays import FLOAT32, FLOAT64, Array, DType
 from phalanx._updates import agreement
 from phalanx._updates import tree as trees
 from phalanx._updates.agreement import Parts
-from phalanx._updates.layout import Layout, Slot, copied
+from phalanx._updates.layout import Layout, Slot, copied, quantised
 from phalanx._updates.screening import FirstRead, sound_rows
 from phalanx._updates.stack import Stack, as_matrix
 from phalanx._updates.tree import BadUpdateError, Path, label
@@ -23,7 +24,6 @@ from phalanx.errors import PhalanxError, TooFewUpdatesError, printable
 
 MAX_CLIENTS = 1_000_000
 _VARIANCES = ("running_var", "moving_variance")
-_SCAN = 1 << 20
 
 
 class NotFiniteError(PhalanxError):
@@ -37,6 +37,8 @@ class Intake:
     layout: Layout
     stack: Stack
     base: Source | None = None
+    measurements: Mapping[str, Any] = MappingProxyType({})
+    """What `restore` found."""
 
     def __init__(
         self,
@@ -182,6 +184,12 @@ class Intake:
                 continue
             values = [arrays.to_host(row[slot.path][:]) for row in rows]
             medians[slot.path] = np.sort(values, axis=0)[(len(rows) - 1) // 2].copy()
+            alike = (np.array_equal(own, medians[slot.path]) for own in values)
+            if quantised(slot) and 2 * sum(alike) <= len(rows):
+                raise PhalanxError(
+                    f"{label(slot.path)} holds quantised weights ({slot.dtype}), which cannot be "
+                    "merged without their scales. Dequantise the models, merge, and quantise again."
+                )
         return medians
 
     def _is_variance(self, slot: Slot) -> bool:
@@ -303,8 +311,7 @@ def _count(n: int) -> int:
 def _fault(pieces: Mapping[Path, Array]) -> str:
     """Why a row's squared norm is not finite."""
     for path in sorted(pieces, key=label):
-        for lo in range(0, len(pieces[path]), _SCAN):
-            values = pieces[path][lo : lo + _SCAN]
+        for values in trees.stretches(pieces[path]):
             if not arrays.all_finite(values):
                 return f"{label(path)} holds {'NaN' if (values != values).any() else 'infinity'}"
     return "the update is so large that its squared norm overflows"

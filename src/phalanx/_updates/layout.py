@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,8 @@ from phalanx._core.arrays import FLOAT32, FLOAT64, Array, DType
 from phalanx._updates import tree as trees
 from phalanx._updates.tree import BadUpdateError, Deferred, Leaf, Node, Path, label
 from phalanx.errors import PhalanxError, unknown
+
+_CODES = re.compile(r"(^|[._])(q?weight|kernel|weight_packed|_?blocks|W_q|_data)$")
 
 
 class Slot(NamedTuple):
@@ -172,6 +175,9 @@ class Layout:
                 raise BadUpdateError(f"{label(path)} has shape {shape}, not {slot.shape}")
             pieces[path] = flat(array)
             if arrays.dtype_of(array) != slot.dtype:
+                own = Slot.of(path, leaves[path])
+                if quantised(own) and own.dtype.itemsize == 1 and arrays.is_float(slot.dtype):
+                    raise BadUpdateError(f"{label(path)} is quantised, as the others' is not")
                 pieces[path] = self._convert(pieces[path], slot)
         for alias, path in self._ties.items():
             if not same_values(leaves[alias].array, leaves[path].array):
@@ -209,6 +215,12 @@ class Layout:
         if not fits:
             raise BadUpdateError(f"{label(slot.path)} holds values that do not fit {slot.dtype}")
         return converted
+
+
+def quantised(slot: Slot) -> bool:
+    """Whether its whole numbers are codes for weights, and so no counter."""
+    name = str(slot.path[-1]) if slot.path else ""
+    return slot.dtype.kind in "iu" and len(slot.shape) > 1 and bool(_CODES.search(name))
 
 
 def flat(array: Array) -> Array:

@@ -241,6 +241,8 @@ class Stack:
     def principal(self, weights: ArrayLike | None = None) -> tuple[float, Floats]:
         """The rows' deviation along their direction of greatest variance, and each one's centred
         place on it, up to one factor. Rows of weight 0 do not count, and their place is 0."""
+        if image := self._source.through("image"):
+            return Stack._over(image).principal(weights)
         weights = np.ones(len(self)) if weights is None else self._per_row(weights)
         live, places = np.flatnonzero(weights), np.zeros(len(self))
         gram = self._gram()[np.ix_(live, live)]
@@ -252,6 +254,8 @@ class Stack:
     ) -> tuple[Floats, int]:
         """The rows' weights in their geometric median, and the steps taken. Each step weighs a row
         by its own weight over max(`nu`, its distance), starting from the coordinate-wise median."""
+        if image := self._source.through("image"):
+            return Stack._over(image).weiszfeld(nu, tolerance, steps, weights)
         made = (self._known or {}).get(passes.median_window(len(self)))
         median, own = None if made is None else made.row, np.ones(len(self))
         if weights is not None:

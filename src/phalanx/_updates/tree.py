@@ -7,7 +7,7 @@ matches any other with the same keys, in any order, and a list matches a tuple.
 import numbers
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from phalanx.errors import PhalanxError, printable
 
 MAX_DEPTH = 64
 MAX_NODES = 200_000
+_SCAN = 1 << 20
 Path = tuple[Any, ...]
 
 
@@ -38,8 +39,18 @@ class Deferred:
     def __getitem__(self, part: slice) -> Array:
         raise NotImplementedError
 
+    def made_of(self) -> "list[Array]":
+        """The flat arrays in which a value that is not finite would have its source."""
+        return [self]
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return self[:].reshape(self.shape)
+
+
+def stretches(values: Array) -> Iterator[Array]:
+    """What a flat leaf is made of, a part at a time."""
+    for own in values.made_of() if isinstance(values, Deferred) else [values]:
+        yield from (own[lo : lo + _SCAN] for lo in range(0, len(own), _SCAN))
 
 
 class Converted(Deferred):

@@ -91,13 +91,10 @@ class Guard:
         return max(release.ledger_in(self.state), self.logged, key=lambda own: own["cost"])
 
     def budget(self, asked: int) -> int | None:
-        """A share is rounded up, unless the rule can only take it rounded down. The attackers are
-        a whole number, so that still covers them."""
-        if self.f is None or isinstance(self.f, int):
-            return self.f
-        share = round(float(self.f) * asked, 6)
         return (
-            math.floor(share) if self.defence._unmet(asked, math.ceil(share)) else math.ceil(share)
+            self.f
+            if self.f is None or isinstance(self.f, int)
+            else self.defence._budget(self.f, asked)
         )
 
     def least(self, asked: int) -> int:
@@ -122,7 +119,7 @@ class Guard:
         f, absent = self.budget(self.most_asked), dict.fromkeys(failed, BadUpdateError("absent"))
         try:
             self._check(updates, asked, f, refusal)
-            weighs = self.defence._takes_weights and self.privacy is None
+            weighs = self.defence._takes_counts and self.privacy is None
             out = aggregate(
                 {**absent, **updates} if self.privacy else updates,
                 self.defence,

@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from phalanx._core.atomic import PathLike
 from phalanx._protocols import release
+from phalanx._protocols.adapters import check_options
+from phalanx._updates.lora.products import is_adapter
 from phalanx._updates.tree import BadUpdateError
 from phalanx.errors import PhalanxError, printable
 from phalanx.flower import _metrics, _wrappers
@@ -38,6 +40,9 @@ class Robust:
         server_optimizer: Any = None,
         server_lr: float | None = None,
         server_momentum: float = 0.0,
+        adapters: Literal["products", "factors"] = "products",
+        rank: int | None = None,
+        lora_alpha: float | None = None,
         **options: Any,
     ) -> None:
         """
@@ -60,11 +65,16 @@ class Robust:
                 budget spent goes on from `state`, or from `log`, whichever shows more.
             server_optimizer, server_lr, server_momentum: As in the simulator: "sgd", "adam",
                 "yogi" or "adagrad". Its moments are part of `state`.
+            adapters, rank, lora_alpha: As `phalanx.aggregate` takes them. They need the arrays'
+                names, which the older API does not send.
             options: Those of Flower's FedAvg.
         """
         if not max_count_ratio >= 1:
             raise PhalanxError(f"max_count_ratio must be 1 or more, not {max_count_ratio!r}.")
         supplies = {"model": model, "root_data": root_data, "objective": objective}
+        check_options(adapters, rank, lora_alpha)
+        supplies |= {"adapters": adapters, "rank": rank, "lora_alpha": lora_alpha}
+        self._products = adapters == "products"
         self._guard = Guard(rule, f, quorum, seed, reference is not None, supplies, privacy)
         self._guard.state, self._reference, self._ratio = state, reference, max_count_ratio
         self._publisher = Publisher(str(self._guard.defence), on_round, log)
@@ -107,6 +117,11 @@ class Robust:
                 raise PhalanxError("privacy must clip each update, which secure aggregation hides.")
             with contextlib.suppress(release.BudgetSpentError):  # The round's report says so.
                 release.next_level(self._guard.privacy, self._guard.ledger)
+        if self._guard.stepper and self._products and is_adapter(self._sent):
+            raise PhalanxError(
+                "A merge of products gives new factors each round, which a server optimiser cannot "
+                "follow. Leave it out, or pass adapters='factors'."
+            )
         if self._sent and self._guard.stepper and self._guard.stepper.blind(self._sent):
             self._say_once(
                 "The model seems to have buffers, which must not pass through the server "

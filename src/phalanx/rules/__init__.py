@@ -63,6 +63,7 @@ from phalanx.rules._sign_vote import SignVote
 from phalanx.rules._signguard import SignGuard
 from phalanx.rules._sparsefed import SparseFed
 from phalanx.rules._subsets import MDA, SMEA
+from phalanx.rules._task_merging import TIES, DareLinear, DareTies
 from phalanx.rules._weak_dp import WeakDP
 from phalanx.rules._zeno import Zeno
 
@@ -83,6 +84,7 @@ __all__ = [
     "RFLBAT",
     "RLR",
     "SMEA",
+    "TIES",
     "AdaptiveClip",
     "AdaptiveZero",
     "Aksel",
@@ -95,6 +97,8 @@ __all__ = [
     "Chain",
     "Clip",
     "ClippedClustering",
+    "DareLinear",
+    "DareTies",
     "DeepSight",
     "DnC",
     "FLDetector",

@@ -126,6 +126,8 @@ class Rule(Link):
     promise: ClassVar[Literal["proven bound", "bounded shift", "heuristic", "none"]] = "heuristic"
     takes_weights: ClassVar[bool] = False
     """Whether it reads `round.weights`."""
+    weights_multiply: ClassVar[bool] = False
+    """Whether those are factors that the caller chooses, so that no count of rows is given it."""
     saturates: ClassVar[bool] = True
     """Whether a result too large for the updates' dtype is cut to fit, and is no error."""
     scale_free: ClassVar[bool] = False

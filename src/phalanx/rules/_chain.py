@@ -1,6 +1,7 @@
 """Chains: stages, then one rule."""
 
 import functools
+import math
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -76,7 +77,11 @@ class Chain:
     @property
     def _averages(self) -> bool:
         """Whether it is FedAvg, which promises nothing, and so has no use for a cap."""
-        return not self.stages and self.rule.takes_weights and self.rule.promise == "none"
+        return not self.stages and self._takes_counts and self.rule.promise == "none"
+
+    @property
+    def _takes_counts(self) -> bool:
+        return self._takes_weights and not self.rule.weights_multiply
 
     @functools.cached_property
     def _capped(self) -> bool:
@@ -157,6 +162,12 @@ class Chain:
             if not link.accepts(size, f):
                 return link, size
         return None
+
+    def _budget(self, share: float, n: int) -> int:
+        """A share is rounded up, unless the rule can only take it rounded down. The attackers are
+        a whole number, so that still covers them."""
+        count = round(float(share) * n, 6)
+        return math.floor(count) if self._unmet(n, math.ceil(count)) else math.ceil(count)
 
     def _largest_f(self, n: int, limit: int) -> int | None:
         return next((f for f in range(min(limit, n), -1, -1) if not self._unmet(n, f)), None)

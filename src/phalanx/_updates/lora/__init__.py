@@ -1,0 +1,1 @@
+"""LoRA adapters as rows of their products, which alone mean anything."""

@@ -1,0 +1,150 @@
+"""An intake whose rows are adapters' products, and whose result is an adapter."""
+
+import bisect
+import contextlib
+import functools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from phalanx._compute import passes
+from phalanx._compute.sources import Shifted, Source, Span
+from phalanx._core import arrays
+from phalanx._core.arrays import Array, Floats
+from phalanx._updates import tree as trees
+from phalanx._updates.intake import Intake, NotFiniteError
+from phalanx._updates.lora import products, truncation
+from phalanx._updates.lora.geometry import Geometry
+from phalanx._updates.lora.modules import BASE, REFERENCE, Adapters, Module, Modules, Parted
+from phalanx._updates.lora.products import Product, module_of
+from phalanx._updates.tree import BadUpdateError, Path
+from phalanx.errors import PhalanxError, printable
+
+
+class AdapterIntake(Intake):
+    geometry: Geometry | None = None
+
+    def __init__(
+        self,
+        updates: Any,
+        base: Any,
+        device: object,
+        f: int | None,
+        reference: Any,
+        given: Adapters,
+    ) -> None:
+        self.given = given
+        trees_by_id = dict(updates) if isinstance(updates, Mapping) else dict(enumerate(updates))
+        parted: dict[Hashable, Parted] = {}
+        for key in sorted(trees_by_id, key=trees.order):
+            with _faulting(trees_by_id, key):
+                parted[key] = Parted(*products.split(trees_by_id[key]))
+        try:
+            self.modules = Modules(parted, base, given)
+        except BadUpdateError as error:
+            raise PhalanxError(f"The base is not usable: {error}.") from None
+        for key, own in parted.items():
+            with _faulting(trees_by_id, key):
+                trees_by_id[key] = self.modules.formed(own, key)
+        self.order = list(base) if products.is_adapter(base) else []
+        self.formed = {
+            what: self._formed({} if what == "base" and self.modules.model else tree, what)
+            for what, tree in (("base", base), ("reference", reference))
+            if tree is not None
+        }
+        rows = trees_by_id if isinstance(updates, Mapping) else list(trees_by_id.values())
+        super().__init__(rows, self.formed.get("base"), device, f, self.formed.get("reference"))
+
+    def _formed(self, tree: Any, what: str) -> dict[str, Any]:
+        try:
+            who = BASE if what == "base" else REFERENCE
+            return self.modules.formed(Parted(*products.split(tree)), who)
+        except BadUpdateError as error:
+            raise PhalanxError(f"The {what} is not usable: {error}.") from None
+
+    def trusted(self, tree: Any, what: str) -> Source:
+        return super().trusted(self.formed[what], what)
+
+    def _leaves(self, rows: Sequence[Mapping[Path, Array]]) -> Source:
+        self.geometry = self.geometry or Geometry(self.backend, self.given.shortens)
+        return self.geometry.add([[row[s.path] for s in self.layout._vector] for row in rows])
+
+    def restore(self, row: Source, saturate: bool, trust: str) -> Any:
+        """A sum of rows is truncated in factors. Any other result is formed a module at a time."""
+        assert self.geometry is not None
+        layout, found = self.layout, dict[str, Any]()
+        spans = functools.cache(row.spans)  # There are very many, and often none is needed.
+        counted = row.through("coefficients")
+        if counted and self.base is not None:
+            counted = Shifted(counted, self.base.through("coefficients"), 1.0)  # type: ignore[arg-type]
+        values, cut = self.buffers(trust), dict[str, tuple[float, float]]()
+        for k, slot in enumerate(layout._vector):
+            module = self.modules.every.get(slot.path[0])
+            leaves = [own[k] for own in self.geometry.rows]
+            if module and counted and all(isinstance(leaf, Product) for leaf in leaves):
+                coefficients = arrays.to_host(passes.collect(counted))[0]
+                made = truncation.of_sum(leaves, coefficients, module.rank)
+            elif module:
+                dense = self._leaf(row, k, spans(), saturate).reshape(slot.shape[0], -1)
+                made = truncation.of_matrix(dense, module.rank)
+            else:
+                values[slot.path] = self._leaf(row, k, spans(), saturate)
+                continue
+            found |= self._factors(module, made)
+            cut[module_of(module.names[0])] = made.lost, made.whole
+        lost, whole = (math.hypot(*(own[k] for own in cut.values())) for k in (0, 1))
+        self.measurements = {
+            "truncation_error": lost / (whole or 1.0),
+            "truncation_errors": {name: own[0] / (own[1] or 1.0) for name, own in cut.items()},
+        }
+        return self._assembled(values, found)
+
+    def _leaf(self, row: Source, k: int, spans: list[Span], saturate: bool) -> Any:
+        (start, end), slot = self.layout._starts[k : k + 2], self.layout._vector[k]
+        out = np.empty(slot.size, self.result_dtype(slot))
+
+        def fill(span: Span) -> None:
+            span = max(span[0], start), min(span[1], end)  # Small leaves share a block.
+            for own, first, values in self.result_pieces(row.read(*span)[0], span, saturate):
+                if own == k:
+                    out[first : first + len(values)] = arrays.to_host(values)
+
+        first = bisect.bisect_right(spans, start, key=lambda span: span[1])
+        row.backend.map(fill, spans[first : bisect.bisect_left(spans, (end,))])
+        return out
+
+    def _factors(self, module: Module, made: truncation.Truncated) -> dict[str, Any]:
+        b = made.b / self.given.scale(module_of(module.names[0]), module.rank)
+        b = b.reshape(*b.shape, *[1] * (len(module.shape) - 2))
+        own: list[Floats] = [made.a.reshape(module.rank, *module.shape[1:]), b]
+        own = [np.ascontiguousarray(arrays.cast(part, module.dtype)) for part in own]
+        if not all(map(arrays.all_finite, own)):
+            raise NotFiniteError(
+                f"The result is not finite in {module.dtype}, at {module.names[1]}."
+            )
+        return {k: trees.as_kind(v, module.kind) for k, v in zip(module.names, own, strict=True)}
+
+    def _assembled(self, values: Mapping[Path, Array], factors: Mapping[str, Any]) -> Any:
+        slots, ties, tree = self.layout._slots, self.layout._ties, dict[str, Any]()
+        for path, slot in slots.items():
+            if module := self.modules.every.get(name := path[0]):
+                tree |= {key: factors[key] for key in module.names}
+            elif slot.kind != "none":
+                value = values[ties.get(path, path)].reshape(slot.shape)
+                if products.is_bias(name):
+                    value /= self.given.scale(module_of(name), self.modules.of_bias(name).rank)
+                tree[name] = trees.as_kind(value, slot.kind)
+        return {key: tree[key] for key in self.order} if set(self.order) == set(tree) else tree
+
+
+@contextlib.contextmanager
+def _faulting(updates: dict[Hashable, Any], key: Hashable) -> Iterator[None]:
+    """The fault takes the update's place, and so becomes the reason to reject it."""
+    try:
+        yield
+    except Exception as error:  # A client's own container can raise anything.
+        if not isinstance(updates[key], BadUpdateError):
+            known = isinstance(error, BadUpdateError)
+            updates[key] = error if known else BadUpdateError(printable(repr(error), 120))

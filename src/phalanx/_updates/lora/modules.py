@@ -1,0 +1,140 @@
+"""Which modules a round adapts, and each update with their products in place of its factors."""
+
+import contextlib
+import functools
+import statistics
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from phalanx._core import arrays
+from phalanx._core.arrays import FLOAT32, DType, Floats
+from phalanx._updates.agreement import Electorate
+from phalanx._updates.lora import products
+from phalanx._updates.lora.products import Dora, Formed, Pair, Product, module_of
+from phalanx._updates.tree import BadUpdateError, label
+from phalanx.errors import PhalanxError
+
+Scale = Callable[[str, int], float]
+"""From a module's name and rank to what multiplies its B A. It may reject the update."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapters:
+    """What the caller knows of them."""
+
+    rank: int | None = None
+    scale: Scale = lambda module, rank: 1.0
+    """The result's, and that of every update that `scales` does not name."""
+    scales: Mapping[Hashable, Scale] = field(default_factory=dict)
+    """By client id, or by `BASE` and `REFERENCE`."""
+    doubted: int = 0
+    """A module that no more clients adapt than these is not believed."""
+    transposed: bool = False
+    """Whether the base model stores square weights as inputs × outputs."""
+    shortens: bool = True
+    """Whether distances may come from the factors, where each row's rounding depends on all."""
+
+
+BASE, REFERENCE = object(), object()
+
+
+class Parted(NamedTuple):
+    pairs: dict[str, Pair]
+    rest: dict[str, Any]
+
+
+class Module(NamedTuple):
+    names: tuple[str, str]
+    shape: tuple[int, ...]
+    rank: int
+    dtype: DType
+    kind: str
+
+
+class Modules:
+    """Those of the base, if it is an adapter. Otherwise the clients vote, and a base is the model
+    that they adapt."""
+
+    def __init__(self, clients: Mapping[Hashable, Parted], base: Any, given: Adapters) -> None:
+        self.given, own = given, None
+        self.model = None if base is None or products.is_adapter(base) else base
+        if base is not None and self.model is None:
+            own = Parted(*products.split(base))
+        voters, least = ([own], 0) if own else (list(clients.values()), given.doubted)
+        self.unlike = "as the base does not" if own else "as too few others do"
+        least = min(least, len(voters) - 1)
+        self.every: dict[str, Module] = {}
+        votes = Counter((name, p.shape) for each in voters for name, p in each.pairs.items())
+        for (name, shape), count in sorted(votes.items(), key=lambda item: (-item[1], item[0])):
+            if count > least and name not in self.every:
+                held = [v.pairs[name] for v in voters if name in v.pairs]
+                self.every[name] = _module([p for p in held if p.shape == shape], given.rank)
+        self.ranks_differ = any(
+            pair.rank != self.every[name].rank
+            for each in clients.values()
+            for name, pair in each.pairs.items()
+            if name in self.every
+        )
+        self.spare = {} if own is None else {k: v for k, v in own.rest.items() if v is not None}
+        """What stands in for a dense leaf that a client lacks."""
+        dense = Counter(k for each in voters for k, v in each.rest.items() if v is not None)
+        for name in sorted(name for name, count in dense.items() if count > least and not own):
+            if products.is_bias(name):
+                with contextlib.suppress(KeyError):
+                    self.spare[name] = np.zeros(self.of_bias(name).shape[0], FLOAT32)
+            elif self.model is not None:
+                self.spare[name] = self._of_model(name.removeprefix("base_model.model."))
+        self._held = functools.lru_cache(4 * len(clients) + 8)(Formed.load)
+        self._weight = functools.lru_cache(2)(self._matrix)
+
+    def formed(self, parted: Parted, who: Hashable) -> dict[str, Any]:
+        """A module that it lacks is zero."""
+        scale, tree = self.given.scales.get(who, self.given.scale), dict(parted.rest)
+        for name, pair in parted.pairs.items():
+            if name not in self.every:
+                raise BadUpdateError(f"it adapts {label((module_of(name),))}, {self.unlike}")
+            if pair.magnitude is not None and self.model is None:
+                raise BadUpdateError("it is DoRA, whose change depends on the base model: give it")
+            factor = scale(module_of(name), pair.rank)
+            tree[name] = leaf = (Dora if pair.magnitude else Product)(pair.shape, pair, factor)
+            leaf.held = self._held
+            if isinstance(leaf, Dora):
+                leaf.weight = functools.partial(self._weight, name)
+            if (bias := pair.names[1].removesuffix("weight") + "bias") in tree:
+                tree[bias] = (factor * products.matrix(tree[bias])).ravel().astype(FLOAT32)
+        zeros = {k: Product(module.shape) for k, module in self.every.items() if k not in tree}
+        return tree | zeros | {k: v for k, v in self.spare.items() if k not in tree}
+
+    def of_bias(self, name: str) -> Module:
+        return self.every[name.replace(".lora_B.", ".lora_A.").removesuffix("bias") + "weight"]
+
+    def _of_model(self, name: str) -> Any:
+        """A model's own files may lack the prefix that its class gives it."""
+        name = name.replace(".base_layer.", ".")
+        for key in (name, name.partition(".")[2]):
+            if key in (self.model or ()):
+                return self.model[key]  # type: ignore[index]
+        raise PhalanxError(f"The base has no tensor {label((name,))}, which the adapters change.")
+
+    def _matrix(self, name: str) -> Floats:
+        shape, weight = self.every[name].shape, self._of_model(f"{module_of(name)}.weight")
+        stored, turned = tuple(weight.shape), self.given.transposed or "lora_embedding" in name
+        if stored not in (shape, shape[::-1]):
+            raise PhalanxError(f"The base's {module_of(name)} has shape {stored}, not {shape}.")
+        turned = stored != shape or (turned and stored == shape[::-1])
+        return products.matrix(weight).T if turned else products.matrix(weight)
+
+
+def _module(pairs: list[Pair], rank: int | None) -> Module:
+    vote = Electorate(len(pairs))
+    return Module(
+        pairs[0].names,
+        pairs[0].shape,
+        rank or statistics.median_high(pair.rank for pair in pairs),
+        vote.choice((arrays.dtype_of(pair.a.array) for pair in pairs), FLOAT32),
+        vote.choice((pair.a.kind for pair in pairs), "array"),
+    )

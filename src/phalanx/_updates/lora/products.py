@@ -1,0 +1,158 @@
+"""One module's change, held in factors and formed only where it is read."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from phalanx._core import arrays
+from phalanx._core.arrays import Array, Floats
+from phalanx._updates.layout import flat
+from phalanx._updates.tree import BadUpdateError, Deferred, Leaf, label, take_apart
+
+MAX_RANK = 1024
+_FACTORED = re.compile(r"lora_(embedding_)?A(\.|$)|lora[._]down|hada_w|lokr_w")
+_FACTOR = re.compile(r"((?:.*\.)?lora_(?:embedding_)?)([AB])((?:\.[^.]+)*)", re.DOTALL)
+_UNKNOWN = re.compile(r"(^|\.)(lora[_.]|hada_|lokr_|trainable_tokens)|lora_(down|up)")
+_MAGNITUDE = ".lora_magnitude_vector"
+
+
+def is_adapter(tree: Any) -> bool:
+    """By the names in a flat state dict."""
+    if not isinstance(tree, dict):
+        return False
+    return any(type(key) is str and _FACTORED.search(key) for key in dict.keys(tree))
+
+
+def module_of(name: str) -> str:
+    """As the base model calls it."""
+    return re.split(r"\.?lora_", name)[0].removeprefix("base_model.model.")
+
+
+class Pair(NamedTuple):
+    a: Leaf
+    b: Leaf
+    names: tuple[str, str]
+    magnitude: Leaf | None = None
+
+    @property
+    def rank(self) -> int:
+        return int(self.a.array.shape[0])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return int(self.b.array.shape[0]), *map(int, self.a.array.shape[1:])
+
+
+def split(tree: Any) -> tuple[dict[str, Pair], dict[str, Any]]:
+    """The pairs, each by its A's name; and the other leaves, with None in each pair's place."""
+    if not isinstance(tree, Mapping) or not all(type(key) is str for key in tree):
+        raise BadUpdateError("it is not a flat state dict, as an adapter is")
+    leaves = take_apart(tree)[0]
+    if nested := [key for key in tree if (key,) not in leaves]:
+        raise BadUpdateError(f"{label((nested[0],))} is not one array")
+    pairs, rest, used = {}, dict[str, Any](), set[str | None]()
+    magnitudes = {key.split(_MAGNITUDE)[0]: key for key in tree if _MAGNITUDE in key}
+    for name in tree:
+        if (match := _FACTOR.fullmatch(name)) and match[2] == "A":
+            other, norms = f"{match[1]}B{match[3]}", magnitudes.get(name.split(".lora_")[0])
+            if other not in tree:
+                raise BadUpdateError(f"{label((other,))} is missing")
+            own = leaves[name,], leaves[other,], (name, other), leaves.get((norms,))
+            pairs[name] = _checked(Pair(*own))
+            used.update((other, norms))
+    for name in (name for name in tree if name not in used):
+        if name not in pairs and _UNKNOWN.search(name) and not is_bias(name):
+            raise BadUpdateError(
+                f"{label((name,))} is no part of plain LoRA; adapters='factors' merges tensors as "
+                "they are"
+            )
+        rest[name] = None if name in pairs else tree[name]
+    return pairs, rest
+
+
+def is_bias(name: str) -> bool:
+    return ".lora_B." in name and name.endswith(".bias")
+
+
+def _checked(pair: Pair) -> Pair:
+    a, b = (tuple(leaf.array.shape) for leaf in pair[:2])
+    name = label(pair.names[:1])
+    if len(a) < 2 or 0 in (*a, *b) or b[1:] != (a[0], *[1] * (len(a) - 2)):
+        raise BadUpdateError(f"{name} has shape {a} and its B {b}: no product, or one in groups")
+    if pair.rank > MAX_RANK:
+        raise BadUpdateError(f"{name} has a rank past the limit of {MAX_RANK:,}")
+    if not all(arrays.is_float(arrays.dtype_of(leaf.array)) for leaf in pair[:2]):
+        raise BadUpdateError(f"{name} or its B holds no floats")
+    if pair.magnitude and math.prod(pair.magnitude.array.shape) != b[0]:
+        raise BadUpdateError(f"the magnitudes of {name} do not match its {b[0]} outputs")
+    return pair
+
+
+def matrix(array: Array) -> Floats:
+    values = arrays.cast(arrays.to_host(flat(array)[:]), arrays.FLOAT64)
+    return np.asarray(values.reshape(array.shape[0], -1))
+
+
+class Formed(Deferred):
+    """A matrix whose rows are computed as they are read. Without a pair, it is zero."""
+
+    dtype = arrays.FLOAT64
+
+    def __init__(self, shape: tuple[int, ...], pair: Pair | None = None, scale: float = 1) -> None:
+        self.shape, self.pair, self.scale = shape, pair, scale
+        self.width = math.prod(shape[1:])
+        self.held: Callable[[Formed], tuple[Floats, Floats]] = Formed.load
+        """Its owner may put a cache here."""
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def __getitem__(self, part: slice) -> Array:
+        lo, hi, _ = part.indices(len(self))
+        first, skip = divmod(lo, self.width)
+        with np.errstate(all="ignore"):
+            return self.rows(slice(first, -(-hi // self.width))).ravel()[skip : skip + hi - lo]
+
+    def made_of(self) -> list[Array]:
+        own = () if self.pair is None else (*self.pair[:2], self.pair.magnitude)
+        return [flat(leaf.array) for leaf in own if leaf is not None]
+
+    def load(self) -> tuple[Floats, Floats]:
+        """Scale × B, and A."""
+        if self.pair is None:
+            return np.zeros((self.shape[0], 0)), np.zeros((0, self.width))
+        with np.errstate(all="ignore"):
+            return self.scale * matrix(self.pair.b.array), matrix(self.pair.a.array)
+
+    def rows(self, rows: slice) -> Floats:
+        b, a = self.held(self)
+        return np.asarray(b[rows] @ a)
+
+
+class Product(Formed):
+    def balanced(self) -> tuple[Floats, Floats]:
+        """B and Q with the product B Qᵀ, where Q has orthonormal columns. So B is as large as the
+        product, however the client has skewed its factors."""
+        b, a = self.load()
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            return np.full_like(b, np.nan), np.zeros(a.T.shape)
+        q, r = np.linalg.qr(a.T)
+        with np.errstate(all="ignore"):
+            return b @ r.T, q
+
+
+class Dora(Formed):
+    """m (W + P) / ‖W + P‖ - W, row by row. It is not of low rank."""
+
+    weight: Any
+    """Gives W, as outputs × inputs."""
+
+    def rows(self, rows: slice) -> Floats:
+        assert self.pair is not None and self.pair.magnitude is not None
+        base, lengths = self.weight()[rows], flat(self.pair.magnitude.array)[rows]
+        moved = base + super().rows(rows)
+        factors = arrays.to_host(lengths).astype(float) / np.linalg.norm(moved, axis=1)
+        return np.asarray(factors[:, None] * moved - base)
