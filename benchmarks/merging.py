@@ -69,7 +69,9 @@ def checkpoints() -> None:
     rng, rows, width, inner, layers = np.random.default_rng(0), [], 1024, 2816, 12
     shapes = {f"{name}.weight": shape for name, shape in llama(width, inner, layers).items()}
     shapes |= dict.fromkeys(("model.embed_tokens.weight", "lm_head.weight"), (32_000, width))
-    norms = [f"layers.{k}.{n}_layernorm" for k in range(layers) for n in ("input", "post_attention")]
+    norms = [
+        f"layers.{k}.{n}_layernorm" for k in range(layers) for n in ("input", "post_attention")
+    ]
     shapes |= {f"model.{name}.weight": (width,) for name in (*norms, "norm")}
     config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 32_000}
     config |= {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}

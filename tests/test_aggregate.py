@@ -161,3 +161,14 @@ def test_influence_does_not_depend_on_how_the_result_is_read():
         for noise in (0, 1)
     )
     assert plain == noisy
+
+
+def test_bfloat16_is_read_and_rounded_as_its_library_does():
+    import ml_dtypes
+
+    every = np.arange(2**16, dtype=np.uint16).view(ml_dtypes.bfloat16)
+    x = every[np.isfinite(every.astype("f4"))]
+    pair = np.stack([x, np.roll(x, 1)])
+    expected = pair.astype("f8").mean(axis=0).astype(ml_dtypes.bfloat16)
+    found = phalanx.aggregate([{"w": row} for row in pair], "mean").value["w"]
+    assert found.dtype == x.dtype and np.array_equal(found.astype("f4"), expected.astype("f4"))

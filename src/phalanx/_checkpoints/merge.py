@@ -152,7 +152,7 @@ def aggregate_files(
     def fill(put: writing.Put) -> None:
         def add(lo: int, hi: int, total: Floats) -> None:
             values = row.read(lo, hi)[0]
-            source.backend.add_squares(source.block(lo, hi), values, scale, total)
+            passes.add_squares(source, (lo, hi), values, scale, total)
             for k, first, piece in intake.result_pieces(values, (lo, hi), defence.rule.saturates):
                 put(intake.layout._vector[k].path, first, piece)
             advance(hi - lo)

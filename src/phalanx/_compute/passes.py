@@ -8,7 +8,7 @@ import numpy as np
 
 from phalanx._compute.base import Window
 from phalanx._compute.networks import MAX_NETWORK
-from phalanx._compute.sources import Dense, Replaced, Source, Span, WindowMean
+from phalanx._compute.sources import Dense, Replaced, Shifted, Source, Span, WindowMean
 from phalanx._core import arrays
 from phalanx._core.arrays import Array, Floats, Indices
 from phalanx.errors import PhalanxError
@@ -64,6 +64,14 @@ def _shortened(source: Source, row: Source) -> tuple[Source, Source]:
     return (rows, short) if rows and short else (source, row)
 
 
+def add_squares(source: Source, span: Span, point: Array | None, scale: float, out: Floats) -> None:
+    """Narrow rows are read as they are, and the point takes their shift."""
+    if isinstance(source, Shifted) and source.parent.narrow:
+        origin = -source.sign * source.offset.read(*span)[0]
+        source, point = source.parent, origin if point is None else origin + point
+    source.backend.add_squares(source.block(*span), point, scale, out)
+
+
 def squares(source: Source, point: Source | None = None, scale: float = 1.0) -> Floats:
     if point is None:
         source = source.through("image") or source
@@ -72,7 +80,7 @@ def squares(source: Source, point: Source | None = None, scale: float = 1.0) -> 
 
     def add(lo: int, hi: int, total: Floats) -> None:
         here = None if point is None else point.read(lo, hi)[0]
-        source.backend.add_squares(source.block(lo, hi), here, scale, total)
+        add_squares(source, (lo, hi), here, scale, total)
 
     return fold(source, (source.n,), add, effort=1.0)
 

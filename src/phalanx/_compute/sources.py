@@ -162,7 +162,10 @@ class Leaves(Source):
         )
 
     def cuts(self, width: int) -> list[Span]:
-        """Large leaves get blocks of their own, which are read in place; small ones share."""
+        """Large leaves get blocks of their own, which are read in place; small ones share. Those
+        on file get more, since each read is several calls, and the same bytes of any float type."""
+        own = [leaf for leaf in self.rows[0] if not hasattr(leaf, "ndim")]
+        width *= 8 // max(max(leaf.dtype.itemsize for leaf in own), 2) if own else 1
         edges = {0, self.d}
         for lo, hi in itertools.pairwise(self.starts):
             if hi - lo >= _SMALL_LEAF:
@@ -345,10 +348,15 @@ class WindowMean(Computed):
         kept = None
         if self.tallies is not None:
             kept = self.tallies[lo, hi] = np.zeros(self.parent.n)
-        block = self.parent.block(lo, hi)
-        if isinstance(self.window, Band):
-            return self.backend.band_mean(block, self.window, kept)[None]
-        return self.backend.window_mean(block, self.window, kept)[None]
+        rows, window, shift = self.parent, self.window, None
+        if isinstance(rows, Shifted) and rows.parent.narrow and not getattr(window, "nearest", 0):
+            shift = rows.sign * rows.offset.read(lo, hi)  # It changes no rank.
+            rows = rows.parent
+        if isinstance(window, Band):
+            mean = self.backend.band_mean(rows.block(lo, hi), window, kept)[None]
+        else:
+            mean = self.backend.window_mean(rows.block(lo, hi), window, kept)[None]
+        return mean if shift is None else mean + shift
 
     def kept(self) -> Floats:
         """How often each row was in the window. Blocks already read are not read again."""

@@ -124,6 +124,8 @@ def namespace(value: Array) -> Any:
 
 
 def all_finite(value: Array) -> bool:
+    if type(value) is np.ndarray and value.dtype == BFLOAT16:  # Its own test is not vectorised.
+        return bool((value.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7F80)
     if type(value) is np.ndarray:  # Counting has less overhead than `all`.
         return bool(np.count_nonzero(np.isfinite(value)) == value.size)
     return bool(namespace(value).isfinite(value).all())

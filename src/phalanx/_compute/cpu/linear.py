@@ -87,6 +87,23 @@ def narrow(values: Floats, out: Any) -> bool:
 
 
 @kernel
+def widen_brain(halves: Any, words: Any) -> None:
+    """From the bits of bfloat16 to those of float32. NumPy converts one value at a time."""
+    for j in range(len(halves)):
+        words[j] = np.uint32(halves[j]) << np.uint32(16)
+
+
+@kernel
+def narrow_brain(words: Any, halves: Any) -> bool:
+    """The way back for finite values, rounding to even. Says whether the copy is finite."""
+    faults = 0
+    for j in range(len(words)):
+        halves[j] = (words[j] + np.uint32(0x7FFF) + ((words[j] >> np.uint32(16)) & 1)) >> 16
+        faults += (halves[j] & 0x7F80) == 0x7F80
+    return faults == 0
+
+
+@kernel
 def mix_sparse(
     rows: Indices, like: Any, chosen: Indices, weights: Floats, divisors: Floats, out: Any
 ) -> None:
