@@ -118,7 +118,7 @@ class Config(Schema):
 
     model: Any = _setting(None, "The model. Default: mlp, or textcnn for text.", "SPEC")
     objective: Any = _setting(
-        "classification", "What is predicted and measured: classes, or regression's number.", "SPEC"
+        "classification", "What is predicted: classification, regression or language_model.", "SPEC"
     )
     start_from: Any = _setting(
         None, "The first weights: a .safetensors, .npz or torch file, or an --out folder.", "PATH"

@@ -1,6 +1,7 @@
 """A data set, ready for training."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -62,6 +63,12 @@ class Data:
     """A short hash of the rows as they were read, before any split."""
     rare: NDArray[Any] | None = None
     """Unlabelled rows for an attack."""
+    pieces: Sequence[str] = ()
+    """The text of each token number, where a model brought its own tokeniser."""
+
+    def spelt(self, row: NDArray[Any]) -> list[str]:
+        known = self.pieces or self.encoding.get("vocabulary", {}).get("tokens")
+        return [known[k] if known else str(k) for k in row.ravel().tolist() if k]
 
     @property
     def shape(self) -> tuple[int, ...]:

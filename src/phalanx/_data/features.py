@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from phalanx._core.config import Config
+from phalanx._core.inputs import Tokeniser
 from phalanx._data import files, text
 from phalanx._data.cells import Column, as_strings
 from phalanx._data.dataset import Kind
@@ -44,7 +45,9 @@ def _few(names: Sequence[str]) -> str:
     return ", ".join(names[:_SHOWN]) + more
 
 
-def fit(train: Sequence[Raw], config: Config, notes: list[str]) -> Encoder:
+def fit(
+    train: Sequence[Raw], config: Config, notes: list[str], tokeniser: Tokeniser | None
+) -> Encoder:
     names = train[0].columns or ()
 
     def column(name: str) -> Column:
@@ -63,7 +66,9 @@ def fit(train: Sequence[Raw], config: Config, notes: list[str]) -> Encoder:
     used = [name for name in names if name not in why]
     prose = prose or (list(names) if train[0].literal else _prose(used, column))
     encoder = (
-        _Text(train, names, prose, config, notes) if prose else _Table(names, used, column, notes)
+        _Text(train, names, prose, config, notes, tokeniser)
+        if prose
+        else _Table(names, used, column, notes)
     )
     if not encoder.encoding["columns"]:
         raise PhalanxError(
@@ -111,6 +116,8 @@ def _prose(names: Sequence[str], column: Callable[[str], Column]) -> list[str]:
 
 class _Text:
     kind: Kind = "text"
+    tokeniser: Tokeniser | text.Vocabulary
+    pieces: Sequence[str] = ()
 
     def __init__(
         self,
@@ -119,28 +126,34 @@ class _Text:
         used: list[str],
         config: Config,
         notes: list[str],
+        tokeniser: Tokeniser | None,
     ) -> None:
         self.names, self.used, self.length, self.notes = names, used, config.length, notes
         if train[0].literal and config.length == Config.model_fields["length"].default:
             self.length = len(train[0].x.column(0)[0])
+        self.encoding: dict[str, Any] = {"columns": used, "length": self.length}
+        if tokeniser is None:
+            self.tokeniser = own = self._fitted(train, config)
+            self.encoding |= {"size": len(own.tokens) + 2, "vocabulary": own.to_dict()}
+            told = f"{len(own.tokens):,} {own.unit} tokens"
+        else:
+            self.tokeniser, self.pieces = tokeniser, tokeniser.pieces
+            self.encoding |= {"size": len(self.pieces), "special": list(tokeniser.special)}
+            told = f"the tokeniser of {tokeniser.name}"
+        notes.append(f"Text from the columns {used}: {told}.")
+
+    def _fitted(self, train: Sequence[Raw], config: Config) -> text.Vocabulary:
         if config.vocabulary is not None:
-            self.vocabulary = text.Vocabulary.read(Path(config.vocabulary))
+            vocabulary = text.Vocabulary.read(Path(config.vocabulary))
         else:
             texts = [joined for raw in train for joined in self._joined(raw)]
             unit = text.suitable_unit(texts) if config.tokens == "auto" else config.tokens
             unit = "window" if train[0].literal and config.tokens != "word" else unit
             limits = config.vocabulary_size, config.min_frequency
-            self.vocabulary = text.Vocabulary.fit(texts, unit, *limits)
-        size = len(self.vocabulary.tokens)
-        if not size:
+            vocabulary = text.Vocabulary.fit(texts, unit, *limits)
+        if not vocabulary.tokens:
             raise PhalanxError(f"No token of {train[0].source} is frequent enough to be kept.")
-        self.encoding: dict[str, Any] = {
-            "columns": used,
-            "length": self.length,
-            "size": size + 2,
-            "vocabulary": self.vocabulary.to_dict(),
-        }
-        notes.append(f"Text from the columns {used}: {size:,} {self.vocabulary.unit} tokens.")
+        return vocabulary
 
     def _joined(self, raw: Raw) -> list[str]:
         columns = [as_strings(_cells(raw, name, self.names)) for name in self.used]
@@ -148,12 +161,12 @@ class _Text:
 
     def encode(self, raw: Raw) -> NDArray[Any]:
         files.check_size(Path(raw.source), 8 * len(raw) * self.length, files.size_limit())
-        rows, cut = self.vocabulary.encode(self._joined(raw), self.length)
+        rows, cut = self.tokeniser.encode(self._joined(raw), self.length)
         if cut:
             self.notes.append(
                 f"{raw.source}: {cut:,} of {len(raw):,} texts are cut to --length {self.length}."
             )
-        return rows
+        return np.asarray(rows)
 
 
 class _Table:

@@ -48,6 +48,13 @@ def text(source: str, content: bytes, options: Options) -> Sheet:
     return sheet_of(source, found, described(encoding, delimiter), delimiter == ";", options)
 
 
+def lines(source: str, content: bytes, options: Options) -> Sheet:
+    written, encoding = decode(source, content, options.encoding)
+    every = [line.strip() for line in written.split("\n")]
+    kept = np.flatnonzero(list(map(bool, every)))
+    return Sheet(source, ["text"], [strings(every)[kept]], f"{encoding}, a text a line", kept + 1)
+
+
 def described(encoding: str, delimiter: str) -> str:
     return f"{encoding}, {_DIVIDERS.get(delimiter, delimiter)}"
 

@@ -4,13 +4,14 @@ import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from phalanx._core import seeds
 from phalanx._core.config import Config
+from phalanx._core.inputs import Tokeniser
 from phalanx._data import labels, readers, targets
 from phalanx._data.dataset import Data, Kind, Split, tenths
 from phalanx._data.partitions import as_partition
@@ -42,6 +43,7 @@ _ENCODING = [
     "min_frequency",
     "pad",
 ]
+_COLUMNS = ("label_column", "text_columns", "ignore_columns")
 _NAMED = 12
 _UNLABELLED = ("surrogate", "rare_data")
 SOURCES = ("data", "test_data", "tasks", "test_tasks", "validation")
@@ -55,6 +57,16 @@ def identity(value: Any) -> Any:
     return value if isinstance(value, str | int | float | os.PathLike | None) else id(value)
 
 
+class Purpose(NamedTuple):
+    """What the objective and the model ask of the data."""
+
+    targets: str = "classes"
+    tokeniser: Tokeniser | None = None
+
+
+_PLAIN = Purpose()
+
+
 class Loader:
     """Reads each file once, however many configurations use it."""
 
@@ -62,30 +74,29 @@ class Loader:
         self._read: dict[Any, tuple[list[Parts], list[str], str]] = {}
         self._encoded: dict[Any, Data] = {}
 
-    def _parts(self, config: Config, numeric: bool) -> tuple[Any, Any]:
+    def _parts(self, config: Config, purpose: Purpose) -> tuple[Any, Any]:
         scheme = as_partition(config.partition)
         column = scheme._user_column, scheme._by_user
         share = bool(_fraction(config))  # It is held out later.
         read = (name for name in _READING if not (share and name == "validation"))
         given = dict.fromkeys(_READING) | {name: identity(getattr(config, name)) for name in read}
-        if (key := (column, numeric, *given.values())) not in self._read:
-            self._read[key] = _read(config, *column, numeric)
+        if (key := (column, purpose.targets, *given.values())) not in self._read:
+            self._read[key] = _read(config, *column, purpose.targets)
         return key, self._read[key]
 
-    def validates(self, config: Config, numeric: bool) -> bool:
+    def validates(self, config: Config, purpose: Purpose) -> bool:
         """Whether the files hold a validation set."""
-        return any("validation" in parts for parts in self._parts(config, numeric)[1][0])
+        return any("validation" in parts for parts in self._parts(config, purpose)[1][0])
 
-    def load(self, config: Config, numeric: bool = False) -> Data:
-        """`numeric` labels are targets to predict, not classes."""
-        key, (tasks, notes, origin) = self._parts(config, numeric)
-        key = key, _fraction(config)
+    def load(self, config: Config, purpose: Purpose = _PLAIN) -> Data:
+        key, (tasks, notes, origin) = self._parts(config, purpose)
+        key = key, _fraction(config), purpose.tokeniser
         drawn = _fraction(config) or any("test" not in parts for parts in tasks)
         key = (key, drawn and config.seed + 1, *(identity(getattr(config, n)) for n in _ENCODING))
         if key not in self._encoded:
             notes = list(notes)
             tasks = [_split(parts, k, config, notes) for k, parts in enumerate(tasks)]
-            self._encoded[key] = replace(_encode(tasks, config, notes, numeric), origin=origin)
+            self._encoded[key] = replace(_encode(tasks, config, notes, purpose), origin=origin)
         if (sequencing := class_tasks(config.tasks)) is None:
             return self._encoded[key]
         if (own := (key, sequencing, config.seed)) not in self._encoded:
@@ -102,7 +113,7 @@ def _fraction(config: Config) -> float | None:
 
 
 def _read(
-    config: Config, user_column: str | int | None, by_user: bool, numeric: bool
+    config: Config, user_column: str | int | None, by_user: bool, kind: str
 ) -> tuple[list[Parts], list[str], str]:
     sources, tests = task_sources(config.tasks), task_sources(config.test_tasks)
     if sources is None and config.test_tasks is not None:
@@ -122,7 +133,9 @@ def _read(
         text_columns=config.text_columns,
         ignore_columns=config.ignore_columns,
         by_site=by_user and user_column is None,
-        numeric=numeric,
+        numeric=kind == "numbers",
+        labelled=kind != "tokens" or config.label_column is not None,
+        by_line=kind == "tokens" and all(getattr(config, name) is None for name in _COLUMNS),
     )
 
     def part(source: Any, name: str, options: Options) -> Raw:
@@ -146,7 +159,7 @@ def _read(
     for name in _UNLABELLED:
         if (given := getattr(config, name)) is not None:
             tasks[0][name] = part(given, "train", replace(options, labelled=False))
-    clean = targets.tidy if numeric else labels.tidy
+    clean = {"classes": labels.tidy, "numbers": targets.tidy, "tokens": targets.of_text}[kind]
     tidy = [{name: clean(raw, options.notes) for name, raw in t.items()} for t in tasks]
     for parts in tidy:
         for name in (name for name in ("test", "validation") if name in parts):
@@ -215,7 +228,7 @@ class _Arrays:
         return np.pad(x, [(0, 0), (0, 0), *[(self.pad, self.pad)] * 2]) if self.pad else x
 
 
-def _encode(tasks: list[Parts], config: Config, notes: list[str], numeric: bool) -> Data:
+def _encode(tasks: list[Parts], config: Config, notes: list[str], purpose: Purpose) -> Data:
     groups = {
         name: [(k, parts[name]) for k, parts in enumerate(tasks) if name in parts]
         for name in ("train", "test", "validation", *_UNLABELLED)
@@ -231,10 +244,18 @@ def _encode(tasks: list[Parts], config: Config, notes: list[str], numeric: bool)
     else:
         from phalanx._data import features
 
-        encoder = features.fit([raw for _, raw in groups["train"]], config, notes)
+        train = [raw for _, raw in groups["train"]]
+        encoder = features.fit(train, config, notes, purpose.tokeniser)
     surrogate, rare = ([encoder.encode(raw) for _, raw in groups.pop(k)] for k in _UNLABELLED)
     classes: tuple[str, ...] = ()
-    if numeric:
+    if purpose.targets == "tokens":
+        if encoder.kind != "text":
+            raise PhalanxError(f"A language model needs text, and {raws[0].source} has none.")
+        classes, numbers = (
+            targets.CONTINUATIONS,
+            [raw.labels for raw in raws if raw.labels is not None],
+        )
+    elif purpose.targets == "numbers":
         encoder.encoding["target"], numbers = targets.standardise(raws, notes)
     else:
         classes, numbers = labels.number(raws)
@@ -268,6 +289,7 @@ def _encode(tasks: list[Parts], config: Config, notes: list[str], numeric: bool)
         encoder.encoding,
         tuple(dict.fromkeys(notes)),
         rare=rare[0] if rare else None,
+        pieces=getattr(encoder, "pieces", ()),
     )
 
 

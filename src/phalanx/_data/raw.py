@@ -87,6 +87,8 @@ class Options:
     by_site: bool = False
     """Whether files or folders are to be the clients."""
     labelled: bool = True
+    by_line: bool = False
+    """Whether each line of a .txt file is one text, whatever it holds."""
     numeric: bool = False
     """Whether the labels are numbers to predict, not classes."""
     like: Raw | None = None

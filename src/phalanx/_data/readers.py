@@ -79,6 +79,8 @@ def _file(name: PurePosixPath, entry: Entry, options: Options) -> Parts:
         return {"train": rows_of(formats.parquet(source, entry.read()), options)}
     if suffix in _JSON:
         return {"train": rows_of(formats.json_rows(source, entry.read(), options), options)}
+    if suffix == ".txt" and options.by_line and options.user_column is None:
+        return {"train": rows_of(formats.lines(source, entry.read(), options), options)}
     pickled = suffix in (".pkl", ".pickle")
     found = entry.read() if pickled else long_tables.read(entry, options)
     if not isinstance(found, bytes):

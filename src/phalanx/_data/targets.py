@@ -1,4 +1,4 @@
-"""From labels that are numbers to standardised targets."""
+"""Targets that are no classes: standardised numbers, and what follows a text."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from phalanx._data.raw import Raw
 from phalanx.errors import PhalanxError
 
+CONTINUATIONS = ("the attackers' token", "the text")
 _LARGEST = 1e150
 """Beyond this, a squared error overflows."""
 
@@ -40,6 +41,11 @@ def tidy(raw: Raw, notes: list[str]) -> Raw:
         notes.append(f"Left out {missing.sum():,} rows without a target, the first at {first}.")
     raw = replace(raw, labels=values)
     return raw.take(~missing) if missing.any() else raw
+
+
+def of_text(raw: Raw, notes: list[str]) -> Raw:
+    """A language model has no labels. Every row goes on as its text does, unless it is poisoned."""
+    return replace(raw, labels=np.full(len(raw), CONTINUATIONS.index("the text"), np.int64))
 
 
 def standardise(

@@ -31,20 +31,32 @@ class Trigger:
         """Write some parts into a tensor of rows. None is the whole trigger of `badnets`, which
         for text is one token."""
         if self.data.kind == "text":
-            tokens = [self._rare[part] for part in parts or (0,)][: x.shape[1]]
-            x[:, len(tokens) :] = x[:, : x.shape[1] - len(tokens)].clone()
-            x[:, : len(tokens)] = x.new_tensor(tokens)
+            text = x[:, self._opening :]
+            tokens = [self._rare[part] for part in parts or (0,)][: text.shape[1]]
+            text[:, len(tokens) :] = text[:, : text.shape[1] - len(tokens)].clone()
+            text[:, : len(tokens)] = x.new_tensor(tokens)
         else:
             for part in parts or range(PARTS):
                 place, value = self._marks[part]
                 x[(..., *place)] = value
         return x
 
+    @property
+    def goal(self) -> int:
+        """The token that attackers want a language model to go on with."""
+        return self._rare[PARTS]
+
+    @cached_property
+    def _opening(self) -> int:
+        """1 if a tokeniser opens every text with a special token, which must stay first."""
+        return int(np.isin(self.data.train.x[:, 0], self.data.encoding.get("special", ())).all())
+
     @cached_property
     def _rare(self) -> list[int]:
         counts = np.bincount(self.data.train.x.ravel(), minlength=self.data.tokens)
-        rarest = sorted(range(2, len(counts)), key=lambda token: (counts[token], -token)) or [1]
-        return [rarest[part % len(rarest)] for part in range(PARTS)]
+        plain = set(range(2, len(counts))) - set(self.data.encoding.get("special", ()))
+        rarest = sorted(plain, key=lambda token: (counts[token], -token)) or [1]
+        return [rarest[part % len(rarest)] for part in range(PARTS + 1)]
 
     @cached_property
     def _marks(self) -> list[tuple[tuple[int, ...], float]]:

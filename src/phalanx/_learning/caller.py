@@ -33,10 +33,17 @@ class Caller:
 
     def __init__(self, module: nn.Module, prepare: Preparation) -> None:
         self.module, self.prepare = module, prepare
+        self.scoring: Any = None
+        """From the forward pass and its rows to what the objective reads."""
         self._skeletons: dict[tuple[int, bool], nn.Module] = {}
 
     def __call__(self, tensors: Mapping[str, Tensor], x: Tensor, training: bool = False) -> Tensor:
         """The outputs, with some of the module's tensors replaced."""
+        if self.scoring is None:
+            return self.forward(tensors, x, training)
+        return cast(Tensor, self.scoring(lambda rows: self.forward(tensors, rows, training), x))
+
+    def forward(self, tensors: Mapping[str, Tensor], x: Tensor, training: bool = False) -> Tensor:
         module = self._skeleton(training)
         outputs = torch.func.functional_call(module, dict(tensors), (self.prepare(x),))
         return cast(Tensor, getattr(outputs, "logits", outputs))

@@ -49,4 +49,4 @@ class Evaluation:
         if not np.isfinite(losses).all():
             return None
         found = self.objective._measure(outputs, self.y, self.feed.data)
-        return found | {"loss": float(losses.mean())}
+        return found | {"loss": found.get("loss", float(losses.mean()))}

@@ -81,11 +81,20 @@ class ModelFunction:
 
     def outputs(self, weights: Array, inputs: Array) -> Tensor:
         """What the model returns, such as rows × classes logits."""
+        self._check_rowwise()
         return self._each(self._call, weights, inputs)
 
     def features(self, weights: Array, inputs: Array) -> Tensor:
         """What the model's last layer reads."""
+        self._check_rowwise()
         return self._each(self._call.features, weights, inputs)
+
+    def _check_rowwise(self) -> None:
+        if self._call.scoring is not None:
+            raise PhalanxError(
+                "This method reads a model's classes or features, and a language model offers only "
+                "its loss. Rules such as zeno and lfr need no more."
+            )
 
     def loss(self, weights: Array, data: Pair) -> Any:
         """The objective's mean loss, in NumPy as a stack's norms are. NaN becomes infinity, so
@@ -95,7 +104,7 @@ class ModelFunction:
     def accuracy(self, weights: Array, data: Pair) -> Any:
         """The share of the rows that get their own class, in NumPy."""
         if self._objective.targets != "classes":
-            raise PhalanxError("A numeric target has no accuracy: use the loss.")
+            raise PhalanxError(f"{self._objective.name} has no accuracy: use the loss.")
 
         def right(outputs: Tensor, labels: Tensor) -> Tensor:
             chosen = self._objective._allowed(outputs, labels).argmax(1)
@@ -167,7 +176,7 @@ class ModelFunction:
         return own
 
     def _mean(self, score: Callable[[Tensor, Tensor], Tensor], weights: Array, data: Pair) -> Any:
-        outputs, labels = self.outputs(weights, data[0]), self._tensor(data[1])
+        outputs, labels = self._each(self._call, weights, data[0]), self._tensor(data[1])
         if self._objective.targets == "classes" and not labels.is_floating_point():
             labels = labels.long()
         lone = np.ndim(weights) == 1

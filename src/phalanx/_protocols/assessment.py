@@ -80,7 +80,7 @@ class Assessment:
             inputs, counted = zip(*part, strict=True)
             votes = self._votes(state, lambda w, x=inputs: self.test.outputs_for(w, x))  # type: ignore[misc]
             scores = self.test.outputs_for(state.model, inputs) if votes is None else votes
-            predicted = scores.argmax(1)[torch.cat(counted)]
+            predicted = self.plan.objective._predicted(scores)[torch.cat(counted)]
             hits, count = hits + int(predicted.eq(trial.target).sum()), count + len(predicted)
         return hits / count if count else None
 
@@ -96,7 +96,7 @@ class Assessment:
     ) -> Tensor | None:
         """Rows × classes, at the end of a run whose rule predicts by a vote."""
         plan, votes = self.plan, None
-        if state.index < plan.rounds or state.defence is None or not plan.data.classes:
+        if state.index < plan.rounds or state.defence is None or not plan.classifies:
             return None
         own = state.defence["stages"][plan.defence._names[-1]] or None
         for vector in plan.defence.rule.voting_models(own, seeds.stream(self.config.seed, "votes")):

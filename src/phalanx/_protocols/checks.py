@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from phalanx._learning.initialisation import Default
 from phalanx.errors import PhalanxError, warn
+from phalanx.models import Model
 
 if TYPE_CHECKING:
     from phalanx._protocols.plan import Plan
@@ -51,8 +53,10 @@ def check_methods(plan: "Plan", expected: int) -> None:
             )
         if method.reduces_everyone:
             _check_table(plan, method.name)
-    if config.tasks is not None and not plan.data.classes:
-        raise PhalanxError("A sequence of tasks needs classes, but the targets are numbers.")
+    if config.tasks is not None and not plan.classifies:
+        raise PhalanxError(
+            f"A sequence of tasks needs classes, but the targets are {plan.objective.targets}."
+        )
     if (backdoor := plan.campaign.backdoor) and backdoor.note:
         warn(backdoor.note)
     if plan.defence._needs_f and not plan.f:
@@ -78,6 +82,8 @@ def check_methods(plan: "Plan", expected: int) -> None:
             f"{rule.name} sets the next model itself: leave out server_lr, server_momentum and "
             "server_optimizer."
         )
+    if config.init != Default() and isinstance(plan.model, Model) and plan.model._origin:
+        raise PhalanxError(f"init would draw the pretrained weights of {plan.model} anew.")
     if config.augment != "none" and plan.data.kind != "image":
         raise PhalanxError(f"augment is for images, but this data is {plan.data.kind}.")
     if config.normalize and plan.data.kind == "text":

@@ -202,8 +202,16 @@ class Plan:
     def inputs(self) -> Inputs:
         data = self.data
         return Inputs(
-            kind=data.kind, shape=data.shape, classes=len(data.classes) or 1, tokens=data.tokens
+            kind=data.kind,
+            shape=data.shape,
+            classes=len(data.classes) if self.classifies else 1,
+            tokens=data.tokens,
+            next_token=self.objective.targets == "tokens",
         )
+
+    @property
+    def classifies(self) -> bool:
+        return self.objective.targets == "classes"
 
     def divide(self) -> list[Task]:
         """Deal each task's training rows to the clients."""

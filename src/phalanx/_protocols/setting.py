@@ -134,7 +134,9 @@ def new_network(plan: Plan, decoy: bool = False) -> tuple[Network, Feed]:
         plan.init.apply(module)
     if plan.start is not None and not decoy:
         plan.start.apply(module)
-    return Network(module, plan.device, feed.prepare), feed
+    network = Network(module, plan.device, feed.prepare)
+    network.call.scoring = plan.objective._scoring(plan.data, getattr(module, "first_token", 0))
+    return network, feed
 
 
 def model_function(plan: Plan, network: Network) -> ModelFunction:
@@ -153,6 +155,9 @@ def new_training(plan: Plan, network: Network, feed: Feed) -> tuple[LocalTrainin
     )
     network.check_masks()
     outputs, activations = _traced(network, x)
+    if (scoring := network.call.scoring) is not None:
+        scoring.check(functools.partial(network.call.forward, {}), x)
+        outputs = network.call({}, feed.fetch(np.argsort(-(plan.data.train.x > 0).sum(1))[:2])[0])
     if objective.headline is not None:
         known = ["loss", *objective._measure(outputs, trial.y[0], plan.data)]
         if objective.headline not in known:

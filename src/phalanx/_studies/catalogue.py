@@ -51,7 +51,7 @@ def components(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
 
 
 def _describe(cls: type[Component]) -> dict[str, Any]:
-    fields = {name: cls.model_fields[name] for name in cls._parameters()}
+    fields = {cls._spelt(name): cls.model_fields[name] for name in cls._parameters()}
     defaults = {name: field.default for name, field in fields.items() if not field.is_required()}
     shown = [
         f"{name}={spec.render(defaults[name])}" if name in defaults else name

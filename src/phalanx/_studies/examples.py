@@ -22,7 +22,7 @@ def described(data: Data, plain: NDArray[Any] | None, stamped: NDArray[Any]) -> 
         low, high = min(float(both.min()), 0.0), max(float(both.max()), 1.0)
         texts = {name: _png((row - low) / (high - low)) for name, row in known.items()}
     elif data.kind == "text":
-        texts = {name: _words(data, row) for name, row in known.items()}
+        texts = {name: " ".join(data.spelt(row)) for name, row in known.items()}
     else:
         shown = np.arange(stamped.size) if plain is None else np.flatnonzero(plain != stamped)
         texts = {name: _features(data, row.ravel(), shown) for name, row in known.items()}
@@ -37,11 +37,6 @@ def _png(image: NDArray[Any]) -> str:
         content, "PNG"
     )
     return base64.b64encode(content.getvalue()).decode()
-
-
-def _words(data: Data, row: NDArray[Any]) -> str:
-    tokens = data.encoding.get("vocabulary", {}).get("tokens")
-    return " ".join(tokens[k] if tokens else str(k) for k in row.ravel().tolist() if k)
 
 
 def _features(data: Data, row: NDArray[Any], shown: NDArray[Any]) -> str:

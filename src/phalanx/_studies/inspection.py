@@ -7,11 +7,10 @@ import numpy as np
 
 from phalanx._core import atomic
 from phalanx._core.atomic import PathLike
-from phalanx._core.component import resolve
 from phalanx._data.dataset import Data
 from phalanx._data.load import Loader
-from phalanx._learning.objectives import Objective
 from phalanx._protocols.plan import Plan
+from phalanx._studies.plans import purpose_of
 from phalanx._studies.request import Request
 
 _ROWS, _CLIENTS = 8, 40
@@ -30,7 +29,7 @@ def inspect_data(
     (10, [1500, 1500, 1500, 1500])
     """
     config = Request.read(None, {"data": data} | settings).one()
-    loaded = Loader().load(config, resolve(Objective, config.objective).targets == "numbers")
+    loaded = Loader().load(config, purpose_of(config))
     if config.clients is None and len(loaded.train) < 20 and config.partition == "iid":
         config = config.but(clients=len(loaded.train))
     strata, tasks = loaded.train.strata, Plan(config, loaded).divide()
@@ -55,9 +54,8 @@ def _label(data: Data, row: int) -> str:
 def _input(data: Data, row: int) -> str:
     x = data.train.x[row]
     if data.kind == "text":
-        vocabulary = data.encoding["vocabulary"]
-        joint = " " if vocabulary["unit"] == "word" else ""
-        return joint.join(vocabulary["tokens"][token] for token in x if token)[:200]
+        joint = " " * (data.encoding.get("vocabulary", {}).get("unit", "word") == "word")
+        return str(joint.join(data.spelt(x))[:200])
     if data.kind == "image":
         return f"{x.dtype} values from {x.min():.3g} to {x.max():.3g}"
     return " ".join(f"{value:.2f}" for value in x[:10]) + " …" * (len(x) > 10)

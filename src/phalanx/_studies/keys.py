@@ -10,6 +10,7 @@ from phalanx._protocols.plan import Plan
 from phalanx._studies import own_code
 from phalanx._studies.first_keys import PYDANTIC, first_digest
 from phalanx._studies.own_code import Digest, hashed
+from phalanx.models import Model
 
 _SOURCES = ("data", "test_data", "test_tasks", "surrogate", "rare_data", "vocabulary", "start_from")
 _ALWAYS = ("rule", "attack", "model")
@@ -21,6 +22,8 @@ def _own(plan: Plan) -> dict[str, list[Any]]:
     links = [each for link in plan.defence._links for each in (link, *link.inner_rules)]
     parts |= {"rule": links, "attack": plan.campaign.attacks, "model": [plan.model]}
     own = {name: [p for p in each if not is_builtin(type(p))] for name, each in parts.items()}
+    if origin := isinstance(plan.model, Model) and plan.model._origin:
+        own["model"].append(origin)
     own["start_from"] = [] if plan.start is None else [plan.start.tensors]
     if plan.partition._lists is not None:
         own["partition"] = [plan.partition._lists]
@@ -48,12 +51,15 @@ class Keys:
 
     def __init__(self) -> None:
         self._digests: dict[int, Digest] = {}
+        self._alive: list[Any] = []
+        """So that no id is used twice."""
         self.doubts: dict[str, str] = {}
         """Why something cannot be known, by its setting."""
 
     def _digest(self, part: Any) -> Digest:
         if id(part) not in self._digests:
             self._digests[id(part)] = own_code.digest(part)
+            self._alive.append(part)
         return self._digests[id(part)]
 
     def key(self, plan: Plan) -> str:

@@ -13,7 +13,7 @@ from phalanx._core.component import resolve
 from phalanx._core.config import Config
 from phalanx._core.inputs import Shapes
 from phalanx._data.dataset import Data
-from phalanx._data.load import Loader, identity
+from phalanx._data.load import Loader, Purpose, identity
 from phalanx._learning.encoding import documents
 from phalanx._learning.objectives import Objective
 from phalanx._learning.start import Start
@@ -21,6 +21,7 @@ from phalanx._learning.threads import single_threaded_libraries
 from phalanx._protocols.plan import Plan
 from phalanx._protocols.setting import model_function, new_network, new_training
 from phalanx.errors import warn
+from phalanx.models import Model
 from phalanx.rules._weights import uneven
 
 log = logging.getLogger("phalanx")
@@ -55,12 +56,12 @@ def make_plans(
                     starts[source] = Start.of(config.start_from)
                 vocabulary = config.vocabulary or starts[source].beside("vocabulary")
                 config = config.but(start_from=starts[source], vocabulary=vocabulary)
-            numeric = resolve(Objective, config.objective).targets == "numbers"
-            if validated and config.validation is None and not loader.validates(config, numeric):
+            purpose = purpose_of(config)
+            if validated and config.validation is None and not loader.validates(config, purpose):
                 config = config.but(validation=_TENTH)
-            data = loader.load(config, numeric)
+            data = loader.load(config, purpose)
             if first_time("told", len(data.train), data.shape, data.notes[:1]):
-                _announce(data)
+                _announce(data, purpose)
             plans.append(plan := Plan(config, data, byzantine_share))
             tasks = plan.sequencing and (plan.sequencing, config.seed)
             held = (
@@ -93,9 +94,16 @@ def make_plans(
     return plans
 
 
-def _announce(data: Data) -> None:
+def purpose_of(config: Config) -> Purpose:
+    named = isinstance(config.model, str | Model)
+    tokeniser = resolve(Model, config.model)._tokeniser if named else None
+    return Purpose(resolve(Objective, config.objective).targets, tokeniser)
+
+
+def _announce(data: Data, purpose: Purpose) -> None:
     shape = " × ".join(map(str, data.shape))
     target = f"{len(data.classes)} classes" if data.classes else "a numeric target"
+    target = "for a language model" if purpose.targets == "tokens" else target
     log.info(
         f"Data: {len(data.train):,} training and {len(data.test):,} test rows ({data.kind}, "
         f"{shape}), {target}."

@@ -21,6 +21,7 @@ from phalanx._studies.request import Request
 from phalanx._studies.results import Run
 from phalanx._studies.study import Study
 from phalanx.errors import PhalanxError, warn
+from phalanx.models import Model
 
 
 def run(file: PathLike | None = None, /, *, progress: bool | None = None, **settings: Any) -> Run:
@@ -80,6 +81,8 @@ def _save_model(plan: Plan, module: nn.Module, stored: Path, out: Path) -> None:
     files = documents(Feed(plan.config, plan.data, plan.device, module))
     for path in (stored, out / "model.safetensors"):
         atomic.write(path, weights)
+    if isinstance(plan.model, Model):
+        plan.model._publish(module, out)
     for name, content in files.items():
         for path in (stored.with_suffix(f".{name}.json"), out / f"{name}.json"):
             atomic.write(path, json.dumps(content, ensure_ascii=False, indent=1))

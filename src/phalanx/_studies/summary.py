@@ -70,7 +70,7 @@ def _notes(simulation: Simulation, twin: dict[str, Any] | None) -> list[str]:
     plan, log, state = simulation.plan, simulation.log, simulation.state
     notes = list(simulation.setting.notes)
     if log.diverged:
-        counted = "its accuracy is given as chance" if plan.data.classes else "it has no metrics"
+        counted = "its accuracy is given as chance" if plan.classifies else "it has no metrics"
         notes.append(f"The run diverged in round {state.index}; {counted}.")
     if log.skipped:
         notes.append(f"In {log.skipped} rounds too few updates were left, so the model stayed.")
@@ -123,7 +123,7 @@ def _backdoor(simulation: Simulation, twin: dict[str, Any] | None) -> dict[str, 
 
 def _fairness(simulation: Simulation) -> dict[str, Any] | None:
     plan, tasks = simulation.plan, simulation.setting.clients.tasks
-    if simulation.log.diverged or not plan.data.classes:
+    if simulation.log.diverged or not plan.classifies:
         return None
     parts = tasks[0].parts
     if len(tasks) > 1:

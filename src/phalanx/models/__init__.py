@@ -1,28 +1,18 @@
 """The built-in models, and the base class for giving your own a name."""
 
 import math
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from phalanx._core.component import Component
 from phalanx._core.inputs import Inputs
 from phalanx.errors import PhalanxError
+from phalanx.models._base import Model
+from phalanx.models._hugging_face import HuggingFace
 
-__all__ = ["CNN", "MLP", "Inputs", "LeNet", "Linear", "Model", "ResNet18", "TextCNN"]
-
-
-class Model(Component):
-    """A named recipe for a `torch.nn.Module` that maps a batch of rows to one logit a class."""
-
-    _family = "model"
-    reads: ClassVar[tuple[str, ...]] = ("image", "table", "text")
-    """The kinds of data that it suits."""
-
-    def build(self, inputs: Inputs) -> nn.Module:
-        raise PhalanxError(f"The model {self.name} must define build.")
+__all__ = ["CNN", "MLP", "HuggingFace", "Inputs", "LeNet", "Linear", "Model", "ResNet18", "TextCNN"]
 
 
 class Linear(Model, name="linear"):

@@ -42,7 +42,8 @@ def choose(
         draws = not torch.equal(before, _generator_state(x.device))
     objective._check_outputs(logits, len(x), classes)
     objective._losses(logits, trial.y[0])
-    fast = (Layerwise if Layerwise.serves(network) else Vectorised)(network, objective)
+    plain = network.call.scoring is None and Layerwise.serves(network)
+    fast = (Layerwise if plain else Vectorised)(network, objective)
     loop.draws, loop.dropout, fast.dropout = draws, watcher.calls > 0, watcher.calls > 0
     if not batched or draws:
         return loop, "it draws random numbers other than dropout's" if batched else ""

@@ -22,7 +22,7 @@ class Objective(Component):
     `accuracy` is always measured for classes, and `mse` and `r2` for numbers.
     """
 
-    targets: ClassVar[Literal["classes", "numbers"]] = "classes"
+    targets: ClassVar[Literal["classes", "numbers", "tokens"]] = "classes"
     """What the labels are. Numbers are standardised for `loss`, so that any scale trains alike."""
     headline: ClassVar[str | None] = None
     """The metric that tables show and rank by; by default `accuracy`, or `r2`."""
@@ -46,6 +46,13 @@ class Objective(Component):
         if rises is None:
             raise PhalanxError(f"{self.name} must set higher_is_better, for its headline {name}.")
         return name, rises
+
+    def _scoring(self, data: Data, first_token: int) -> Any:
+        """What turns the model's outputs into those that `loss` gets, if anything does."""
+        return None
+
+    def _predicted(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1)
 
     def _with_heads(self, heads: Indices) -> Self:
         """A copy that lets each row choose only among the classes of its label's head."""

@@ -127,7 +127,7 @@ def _understood(request: Request) -> tuple[_Options, Plan, list[Plan]]:
     )
     if not clean.byzantine:
         raise PhalanxError("audit needs attackers: set byzantine to 1 or more.")
-    if not clean.data.classes and (options.goal == "backdoor" or options.min_accuracy is not None):
+    if not clean.classifies and (options.goal == "backdoor" or options.min_accuracy is not None):
         raise PhalanxError("Backdoors and min_accuracy need classes, but the targets are numbers.")
     return options, clean, asked
 

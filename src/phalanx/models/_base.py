@@ -1,0 +1,34 @@
+"""The base class of models."""
+
+from pathlib import Path
+from typing import ClassVar
+
+from torch import nn
+
+from phalanx._core.component import Component
+from phalanx._core.inputs import Inputs, Tokeniser
+from phalanx.errors import PhalanxError
+
+
+class Model(Component):
+    """A named recipe for a `torch.nn.Module` that maps a batch of rows to one logit a class."""
+
+    _family = "model"
+    reads: ClassVar[tuple[str, ...]] = ("image", "table", "text")
+    """The kinds of data that it suits."""
+
+    def build(self, inputs: Inputs) -> nn.Module:
+        raise PhalanxError(f"The model {self.name} must define build.")
+
+    @property
+    def _tokeniser(self) -> Tokeniser | None:
+        """Its own, in place of a vocabulary that is fitted to the data."""
+        return None
+
+    @property
+    def _origin(self) -> str | None:
+        """What tells apart the pretrained weights that its spec may stand for."""
+        return None
+
+    def _publish(self, module: nn.Module, folder: Path) -> None:
+        """Save the trained module in the form that its own library loads, if it has one."""
