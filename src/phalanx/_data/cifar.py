@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from phalanx._core.pickles import unpickle
 from phalanx._data.bundle import Bundle, Entry
 from phalanx._data.numeric import from_arrays, from_pairs
-from phalanx._data.pickles import unpickle
 from phalanx._data.raw import Options, Parts, Raw
 from phalanx.errors import PhalanxError
 

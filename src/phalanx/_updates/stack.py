@@ -89,7 +89,7 @@ class Stack:
     def from_rows(
         cls, rows: Iterable[Any], ragged: Literal["error", "truncate"] = "error"
     ) -> "Stack":
-        """Copy arrays, or objects with `.samples` and `.meta`, into a stack.
+        """Copy arrays, or objects with `.samples` and `.meta` or `.metadatas`, into a stack.
 
         Their metadata becomes `fields`. `ragged="truncate"` cuts all rows to the shortest.
         """
@@ -100,14 +100,16 @@ class Stack:
 
     @classmethod
     def open(
-        cls, path: str | os.PathLike[str], ragged: Literal["error", "truncate"] = "error"
+        cls,
+        path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        ragged: Literal["error", "truncate"] = "error",
+        group: str | None = None,
     ) -> "Stack":
-        """Open a `.npy`, HDF5 (`.ets`, `.h5`) or `.trs` file. Rows are read when they are used."""
+        """Open a `.npy`, `.npz`, HDF5 (`.ets`, `.h5`) or `.trs` file, or several as one stack. Rows
+        are read when they are used. `group` names one of a file's sets, as ASCAD has two."""
         from phalanx._updates.traces.files import open_traces
 
-        array, meta, fields = open_traces(path, ragged)
-        if not arrays.is_numeric(arrays.dtype_of(array)):
-            raise PhalanxError(f"{path} holds {array.dtype} values, not real numbers.")
+        array, meta, fields = open_traces(path, ragged, group)
         stack = cls(array, meta)
         stack.fields = Fields(fields)
         return stack

@@ -1,50 +1,73 @@
-"""Opening `.npy` and Inspector `.trs` files, and choosing the reader."""
+"""Choosing each file's reader and joining their traces; and Inspector's `.trs` files."""
 
 import functools
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx._core import npy
-from phalanx._updates.traces.lazy import FileArray, Opened, Records, Transposed
+from phalanx._core import arrays
+from phalanx._updates.traces.lazy import Joined, Opened, Records
+from phalanx._updates.traces.numpy_files import open_npy, open_npz
 from phalanx.errors import PhalanxError, import_extra
 
 _PARAMETERS = {"BYTE": "u1", "SHORT": "<i2", "INT": "<i4", "LONG": "<i8", "FLOAT": "<f4"}
 _PARAMETERS |= {"DOUBLE": "<f8", "BOOL": "?"}
 
 
-def open_traces(given: str | os.PathLike[str], ragged: str) -> Opened:
-    path = Path(given)
+def open_traces(given: Any, ragged: str, group: str | None) -> Opened:
+    """Several files keep the fields, and the metadata, that they all have."""
+    paths = [given] if isinstance(given, str | os.PathLike) else given
+    paths = list(paths) if isinstance(paths, Iterable) else [paths]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise PhalanxError(f"Expected a path, or a list of paths, not {given!r:.80}.")
+    parts, metas, fields = zip(*(_open(Path(path), ragged, group) for path in paths), strict=True)
+    for path, part in zip(paths, parts, strict=True):
+        if not arrays.is_numeric(arrays.dtype_of(part)):
+            raise PhalanxError(f"{path} holds {part.dtype} values, not real numbers.")
+        if part.shape[1] != parts[0].shape[1] and ragged != "truncate":
+            raise PhalanxError(
+                f"The traces of {path} have {part.shape[1]:,} samples, but those of {paths[0]} "
+                f"{parts[0].shape[1]:,}. With ragged='truncate', or --truncate, all are cut alike."
+            )
+    if len(parts) == 1:
+        return parts[0], metas[0], fields[0]
+    if len({os.path.realpath(path) for path in paths}) < len(paths):
+        raise PhalanxError("A file is given twice, which would count its traces twice.")
+    meta = {k: v for k, v in metas[0].items() if all(repr(m.get(k)) == repr(v) for m in metas)}
+    shared = [name for name in fields[0] if all(name in own for own in fields)]
+    return Joined(parts), meta, {k: functools.partial(_joined, k, fields) for k in shared}
+
+
+def _joined(name: str, fields: Sequence[Any]) -> NDArray[Any]:
+    parts = [own[name]() for own in fields]
+    if len({(part.shape[1:], part.dtype.kind in "biuf") for part in parts}) > 1:
+        raise PhalanxError(f"The field {name!r} does not have the same form in all the files.")
+    return np.concatenate(parts)
+
+
+def _open(path: Path, ragged: str, group: str | None) -> Opened:
     try:
         with path.open("rb") as file:
             magic = file.read(6)
+        if magic.startswith(b"PK") or path.suffix.lower() == ".npz":
+            return open_npz(path, group)
+        if group is not None and not magic.startswith(b"\x89HDF"):
+            raise PhalanxError(f"{path} has no groups: only HDF5 and .npz files do.")
         if magic == b"\x93NUMPY" or path.suffix.lower() == ".npy":
-            return _open_npy(path), {}, {}
+            return open_npy(path), {}, {}
         if magic.startswith(b"\x89HDF") or path.suffix.lower() in (".h5", ".hdf5", ".ets"):
             from phalanx._updates.traces.hdf5 import open_hdf5
 
-            return open_hdf5(path, ragged)
+            return open_hdf5(path, ragged, group)
     except OSError as error:
         raise PhalanxError(f"Cannot read {path}: {error.strerror or error}.") from None
     if path.suffix.lower() == ".trs":
         return _open_trs(path)
-    raise PhalanxError(f"{path} is not a .npy, HDF5 (.ets, .h5) or .trs file.")
-
-
-def _open_npy(path: Path) -> FileArray:
-    try:
-        with path.open("rb") as file:
-            shape, fortran, dtype, offset = npy.read_header(file, path.stat().st_size)
-    except ValueError as error:
-        raise PhalanxError(f"{path} {error}.") from None
-    if len(shape) != 2:
-        raise PhalanxError(f"{path} has shape {shape}, but a stack is n × d.")
-    n, d = shape[::-1] if fortran else shape
-    records = Records(path, offset, d * dtype.itemsize, (n, d), dtype)
-    return Transposed(records) if fortran else records
+    raise PhalanxError(f"{path} is not a .npy, .npz, HDF5 (.ets, .h5) or .trs file.")
 
 
 def _open_trs(path: Path) -> Opened:

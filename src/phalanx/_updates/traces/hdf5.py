@@ -1,92 +1,160 @@
-"""HDF5 trace sets: one table of samples (eShard's `.ets`), or one dataset a trace (pyecsca)."""
+"""HDF5 trace sets: one table of samples (eShard's `.ets`, ASCAD), or one dataset a trace (pyecsca).
 
+A file is open only while it is read, so that other programs can open it in their own way.
+"""
+
+import contextlib
 import functools
-import pickletools
-from collections.abc import Callable
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx._updates.traces.lazy import FileArray, Opened
+from phalanx._core.pickles import unpickle
+from phalanx._updates.traces.lazy import FileArray, Opened, Records
 from phalanx._updates.traces.rows import as_fields, common_length
-from phalanx.errors import PhalanxError, import_extra
+from phalanx.errors import PhalanxError, import_extra, unknown
 
 h5py: Any = import_extra("h5py", "traces")
+_PICKLE = re.compile(rb"\x80[\x02-\x05].*\.", re.DOTALL)
 
-_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
-_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
-_LITERALS = ("BININT", "LONG1", "LONG4", "BINFLOAT", "BINUNICODE", "BINBYTES")
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    """HDF5 wants all of a process's handles to agree on SWMR, and scared's have it on."""
+    try:
+        try:
+            file = h5py.File(path, "r")
+        except OSError:
+            file = h5py.File(path, "r", libver="latest", swmr=True)
+        with file:
+            yield file
+    except (OSError, KeyError) as error:
+        raise PhalanxError(
+            f"Cannot read {path}: it is damaged, or has changed ({error})."
+        ) from None
 
 
 class _Samples(FileArray):
-    def __init__(self, path: Path, shape: Any, dtype: Any, read: Callable[..., Any]) -> None:
-        self.path, self.shape, self.dtype, self._read = path, shape, dtype, read
+    """A table at `place`; or, with `names`, those datasets in the group there."""
+
+    def __init__(self, path: Path, place: str, shape: Any, dtype: Any, names: Any = None) -> None:
+        self.path, self.place, self.names = path.absolute(), place, names
+        self.shape, self.dtype = shape, dtype
 
     def read(self, top: int, bottom: int, lo: int, hi: int) -> NDArray[Any]:
-        try:
-            values = self._read((slice(top, bottom), slice(lo, hi)))
-        except OSError as error:
-            raise PhalanxError(f"{self.path} is damaged: {error}.") from None
+        with _reading(self.path) as file:
+            own = file[self.place]
+            if self.names is None:
+                values = own[top:bottom, lo:hi]
+            else:
+                values = [own[name][lo:hi] for name in self.names[top:bottom]]
         return np.asarray(values, self.dtype).reshape(bottom - top, hi - lo)
 
 
 def _plain(value: Any) -> Any:
-    """pyecsca pickles its attributes. They are never unpickled: one that is a single number or
-    string is read off its opcodes, and any other stays raw bytes."""
+    """pyecsca pickles its attributes. Numbers, text, arrays and containers are built from the
+    pickle without running it, and anything else is None."""
     if not isinstance(value, np.void):
         return value
-    try:
-        steps = [
-            step for step in pickletools.genops(value.tobytes()) if step[0].name not in _FRAMING
-        ]
-    except ValueError:
-        steps = []
-    if len(steps) == 1 and (name := steps[0][0].name) in _CONSTANTS:
-        return _CONSTANTS[name]
-    if len(steps) == 1 and name.removeprefix("SHORT_").startswith(_LITERALS):
-        return steps[0][1]
-    return value.tobytes()
+    if not _PICKLE.fullmatch(content := value.tobytes()):
+        return content
+    with contextlib.suppress(PhalanxError):
+        return unpickle("an attribute", content)
+    return None
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in item.attrs.items()}
+
+
+def _elsewhere(item: Any) -> bool:
+    return isinstance(item, h5py.Dataset) and bool(item.external or item.is_virtual)
 
 
 def _member(path: Path, group: Any, name: str) -> Any:
     """A file may point into any other on the machine; that is not followed."""
     item = group[name] if isinstance(group.get(name, getlink=True), h5py.HardLink) else None
-    if item is None or (isinstance(item, h5py.Dataset) and (item.external or item.is_virtual)):
+    if item is None or _elsewhere(item):
         raise PhalanxError(f"{path}: {name!r} is a link to data elsewhere, which is not followed.")
     return item
 
 
-def _column(dataset: Any) -> NDArray[Any]:
-    values = (
-        dataset.asstr(errors="replace")[:] if h5py.check_string_dtype(dataset.dtype) else dataset[:]
-    )
+def _column(path: Path, place: str, name: str | None = None) -> NDArray[Any]:
+    with _reading(path) as file:
+        dataset = file[place]
+        text = h5py.check_string_dtype(dataset.dtype)
+        values = (
+            dataset[name] if name else (dataset.asstr(errors="replace") if text else dataset)[:]
+        )
     return np.asarray(values[:, 0] if values.shape[1:] == (1,) else values)
 
 
-def open_hdf5(path: Path, ragged: str) -> Opened:
-    file = h5py.File(path, "r")
-    if "traces" not in file:
+def _holder(path: Path, file: Any, group: str | None) -> Any:
+    """The group that holds `traces`."""
+    found = {"/": file} if "traces" in file else {}
+    for name in file:
+        own = file[name] if isinstance(file.get(name, getlink=True), h5py.HardLink) else None
+        if isinstance(own, h5py.Group) and "traces" in own:
+            found[name] = own
+    if group is not None:
+        if (wanted := group.strip("/") or "/") not in found:
+            raise unknown("group", group, found, f" of {path}")
+        return found[wanted]
+    if not found:
         raise PhalanxError(f"{path} has no /traces. It holds: {', '.join(file) or 'nothing'}.")
-    traces, meta = _member(path, file, "traces"), {k: _plain(v) for k, v in file.attrs.items()}
-    if isinstance(traces, h5py.Group):
-        return _one_for_each(path, traces, meta, ragged)
-    if traces.ndim != 2:
-        raise PhalanxError(f"{path}: /traces has shape {traces.shape}, but a stack is n × d.")
+    if len(found) > 1 and "/" not in found:
+        raise PhalanxError(f"{path} holds the sets {', '.join(found)}: give group=, or --group.")
+    return next(iter(found.values()))
+
+
+def open_hdf5(path: Path, ragged: str, group: str | None) -> Opened:
+    with _reading(path) as file:
+        holder = _holder(path, file, group)
+        traces = _member(path, holder, "traces")
+        meta = _attributes(file) | _attributes(holder) | _attributes(traces)
+        if isinstance(traces, h5py.Group):
+            return _one_for_each(path, traces, meta, ragged)
+        if traces.ndim != 2:
+            raise PhalanxError(f"{path}: {traces.name} has shape {traces.shape}, not n × d.")
+        return _table(path, traces), meta, _beside(path, holder, len(traces), meta)
+
+
+def _table(path: Path, traces: Any) -> FileArray:
+    """Samples that lie in one piece are read without the library, which holds a global lock."""
+    plain = (
+        traces.id.get_type() == h5py.h5t.py_create(traces.dtype) and not traces.file.userblock_size
+    )
+    if plain and traces.dtype.kind in "iuf" and (start := traces.id.get_offset()) is not None:
+        stride = traces.shape[1] * traces.dtype.itemsize
+        return Records(path, start, stride, traces.shape, traces.dtype)
+    return _Samples(path, traces.name, traces.shape, traces.dtype)
+
+
+def _beside(path: Path, holder: Any, n: int, meta: dict[str, Any]) -> dict[str, Any]:
+    """The fields among the traces' siblings and in `metadata`. The rest of that goes to `meta`."""
+    own = (name for name in holder if isinstance(holder.get(name, getlink=True), h5py.HardLink))
+    items = {name: holder[name] for name in own if name != "traces"}
+    items = {k: v for k, v in items.items() if not (_elsewhere(v) or k == "metadata")}
+    inner: dict[str, Any] = {}
+    if "metadata" in holder:
+        inner["metadata"] = group = _member(path, holder, "metadata")
+        if isinstance(group, h5py.Group):
+            meta |= _attributes(group)
+            inner = {name: _member(path, group, name) for name in group}
     fields: dict[str, Any] = {}
-    group = _member(path, file, "metadata") if "metadata" in file else None
-    if isinstance(group, h5py.Dataset) and group.shape[:1] == traces.shape[:1]:
-        fields = {k: functools.partial(group.__getitem__, k) for k in group.dtype.names or ()}
-    elif isinstance(group, h5py.Group):
-        meta |= {k: _plain(v) for k, v in group.attrs.items()}
-        for name in group:
-            if isinstance(item := _member(path, group, name), h5py.Dataset):
-                if item.shape[:1] == traces.shape[:1]:
-                    fields[name] = functools.partial(_column, item)
-                else:
-                    meta[name] = item[()]
-    return _Samples(path, traces.shape, traces.dtype, traces.__getitem__), meta, fields
+    for name, item in (items | inner).items():
+        if isinstance(item, h5py.Dataset) and item.shape[:1] == (n,):
+            read = functools.partial(_column, path.absolute(), item.name)
+            fields |= {k: functools.partial(read, k) for k in item.dtype.names or ()} or {
+                name: read
+            }
+        elif isinstance(item, h5py.Dataset) and name in inner:
+            meta[name] = item[()]
+    return fields
 
 
 def _one_for_each(path: Path, group: Any, meta: dict[str, Any], ragged: str) -> Opened:
@@ -97,11 +165,7 @@ def _one_for_each(path: Path, group: Any, meta: dict[str, Any], ragged: str) -> 
             raise PhalanxError(f"{path}: /traces/{name} is not one line of samples.")
         lengths.append(len(item))
         dtypes.add(item.dtype)
-        metas.append({key: _plain(value) for key, value in item.attrs.items()})
+        metas.append(_attributes(item))
     shape = len(names), common_length(lengths, ragged, f" of {path}")
-
-    def read(place: tuple[slice, slice]) -> list[Any]:
-        return [group[name][place[1]] for name in names[place[0]]]
-
     fields: dict[str, Any] = {name: values.view for name, values in as_fields(metas).items()}
-    return _Samples(path, shape, np.result_type(*dtypes), read), meta, fields
+    return _Samples(path, group.name, shape, np.result_type(*dtypes), names), meta, fields

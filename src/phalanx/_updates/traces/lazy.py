@@ -1,7 +1,7 @@
 """Arrays and fields that are read when they are used."""
 
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -109,3 +109,40 @@ class Transposed(FileArray):
 
     def read(self, top: int, bottom: int, lo: int, hi: int) -> NDArray[Any]:
         return self.other.read(lo, hi, top, bottom).T
+
+
+class Joined(FileArray):
+    """One under another, as wide as the narrowest."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self.parts, self.starts = parts, np.cumsum([0, *(part.shape[0] for part in parts)])
+        self.shape = int(self.starts[-1]), min(part.shape[1] for part in parts)
+        self.dtype = np.result_type(*(part.dtype for part in parts))
+
+    def read(self, top: int, bottom: int, lo: int, hi: int) -> NDArray[Any]:
+        pieces = [
+            part[max(top - start, 0) : bottom - start, lo:hi]
+            for part, start in zip(self.parts, self.starts.tolist(), strict=False)
+            if start < bottom and top < start + part.shape[0]
+        ]
+        if len(pieces) == 1:
+            return np.asarray(pieces[0], self.dtype)
+        return np.concatenate([np.empty((0, hi - lo), self.dtype), *pieces])
+
+
+class Region(FileArray):
+    """Some rows and columns. It tells `advance` how many values are read."""
+
+    def __init__(
+        self, whole: Any, rows: range, columns: range, advance: Callable[[int], None] | None = None
+    ) -> None:
+        self.whole, self.top, self.lo, self.advance = whole, rows.start, columns.start, advance
+        self.shape, self.dtype = (len(rows), len(columns)), whole.dtype
+
+    def read(self, top: int, bottom: int, lo: int, hi: int) -> NDArray[Any]:
+        values = np.asarray(
+            self.whole[self.top + top : self.top + bottom, self.lo + lo : self.lo + hi]
+        )
+        if self.advance is not None:
+            self.advance(values.size)
+        return values

@@ -30,8 +30,9 @@ def join(rows: Iterable[Any], ragged: str) -> tuple[Array, dict[str, NDArray[Any
     samples, metas = [], []
     for row in rows:  # Copied at once, since a generator may reuse its buffer.
         values = getattr(row, "samples", row)
+        meta = getattr(row, "meta", None) or getattr(row, "metadatas", None) or {}
         samples.append(values.detach().clone() if arrays.is_tensor(values) else np.array(values))
-        metas.append({k: copy.copy(v) for k, v in (getattr(row, "meta", None) or {}).items()})
+        metas.append({k: copy.copy(v) for k, v in meta.items()})
     if not all(map(arrays.is_tensor, samples)):
         samples = list(map(arrays.to_host, samples))
     for i, row in enumerate(samples):

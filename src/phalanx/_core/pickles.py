@@ -57,6 +57,7 @@ _ADMITTED: dict[tuple[str, str], Any] = {
     ("collections", "OrderedDict"): dict,
     ("collections", "defaultdict"): lambda *_: {},
     ("builtins", "list"): list,
+    ("builtins", "bytearray"): lambda content=b"": bytes(memoryview(content)),
 }
 
 
