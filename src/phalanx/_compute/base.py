@@ -178,6 +178,18 @@ class Backend(ABC):
         """Add each row of an array or a block to its group; None is group 0, and -1 is none.
         Integers are read as they are."""
 
+    @abstractmethod
+    def power_sums(self, array: Array, rows: Indices | None, shift: Floats, highest: int) -> Floats:
+        """For p from 1 to `highest`, at most 6, each column's sum of (value - shift)^p over some
+        rows of an array, or over all."""
+
+    @abstractmethod
+    def add_class_sums(
+        self, array: Array, labels: Array, shift: Floats, sums: Floats, squares: Floats
+    ) -> None:
+        """Add each row less `shift` to `sums[v, labels[v, row]]` for every v, and its squares to
+        `squares`. The labels are uint16."""
+
     def random(self, kind: Draw, seed: int, lo: int, hi: int) -> Array:
         """Entries lo to hi of an endless sequence: the same however it is cut, on any device."""
         if kind == "random":

@@ -7,7 +7,7 @@ import numpy as np
 
 from phalanx._compute import threads
 from phalanx._compute.base import Backend, Band, Draw, Mixing, Sums, Window
-from phalanx._compute.cpu import bands, groups, linear, pairs, ranks
+from phalanx._compute.cpu import accumulating, bands, groups, linear, pairs, ranks
 from phalanx._compute.cpu.simd import LANES
 from phalanx._compute.networks import MAX_NETWORK, loading, program
 from phalanx._core import arrays
@@ -57,6 +57,10 @@ def _vector(value: Array) -> Floats:
     """One kind of array for every vector argument, so that each kernel compiles once."""
     vector = np.ascontiguousarray(value, FLOAT64)
     return vector if vector.flags.writeable else vector.copy()
+
+
+def _range(like: Any) -> tuple[int, int]:
+    return np.iinfo(like.dtype).min, np.iinfo(like.dtype).max
 
 
 def _shared(mixing: Mixing) -> Any:
@@ -176,13 +180,38 @@ class CpuBackend(Backend):
         return Sums(np.zeros(groups, np.int64), *np.zeros((3, groups, width)))
 
     def add_moments(self, array: Array, groups: Indices | None, sums: Sums) -> None:
-        block = array
-        if not isinstance(array, Rows):
-            array = arrays.to_host(array)
-            block = _rows(array, array.dtype) if array.dtype in _LIKE else self.wrap(array)
+        block = array if isinstance(array, Rows) else self._as_it_is(array)
         linear.add_moments(
             block.addresses, block.like, _NO_GROUPS if groups is None else groups, *sums
         )
+
+    def _as_it_is(self, array: Array) -> Rows:
+        array = arrays.to_host(array)
+        return _rows(array, array.dtype) if array.dtype in _LIKE else self.wrap(array)
+
+    def power_sums(self, array: Array, rows: Indices | None, shift: Floats, highest: int) -> Floats:
+        block = self._as_it_is(array)
+        every = block.addresses if rows is None else block.addresses[rows]
+        parts = np.array_split(every, min(max(len(every) * block.width >> 20, 1), len(every), 8))
+        found = self.map(
+            lambda own: accumulating.power_sums(own, block.like, shift, highest), parts
+        )
+        return np.asarray(sum(found[1:], found[0])[:highest])
+
+    def add_class_sums(
+        self, array: Array, labels: Array, shift: Floats, sums: Floats, squares: Floats
+    ) -> None:
+        block, labels = self._as_it_is(array), np.ascontiguousarray(labels)
+        like = block.like
+        if like.itemsize <= 2 and np.array_equal(shift, shift.clip(*_range(like)).round()):
+            shift = shift.astype(np.int32)  # Twice as many fit a vector.
+        width = 512 // shift.itemsize if sums[..., 0].size <= 1 << 14 else 128 // shift.itemsize
+
+        def strip(lo: int) -> None:
+            rows, own = block.addresses + lo * like.itemsize, shift[lo : lo + width]
+            accumulating.add_class_sums(rows, like, labels, own, lo, sums, squares)
+
+        self.map(strip, range(0, block.width, width))
 
     def random_rows(self, kind: Draw, seeds: Sequence[int], width: int) -> Array:
         """Whole rows need no inverse of the distribution, and are drawn faster without."""

@@ -1,7 +1,7 @@
 """The back end for GPUs: torch operations over column blocks, and Triton kernels on CUDA."""
 
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import array_api_compat.torch
@@ -193,6 +193,30 @@ class TorchBackend(Backend):
                 gaps = self.asarray(run) - self.asarray(shift)
                 first += self.exact(gaps.sum(0))
                 second += self.exact(gaps.square_().sum(0))
+
+    def _gaps(self, array: Array, shift: Floats) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of rows less `shift`, in float64."""
+        centre, height = self.exact(shift), max(self.block_values // len(shift), 1)
+        for lo in range(0, len(array), height):
+            yield slice(lo, lo + height), self.exact(array[lo : lo + height]) - centre
+
+    def power_sums(self, array: Array, rows: Indices | None, shift: Floats, highest: int) -> Floats:
+        sums = self.exact(np.zeros((highest, len(shift))))
+        for _, gaps in self._gaps(array if rows is None else array[rows], shift):
+            sums += torch.stack([(gaps ** (p + 1)).sum(0) for p in range(highest)])
+        return arrays.to_host(sums)
+
+    def add_class_sums(
+        self, array: Array, labels: Array, shift: Floats, sums: Floats, squares: Floats
+    ) -> None:
+        totals, second = self.exact(np.zeros(sums.shape)), self.exact(np.zeros(len(shift)))
+        index = torch.from_numpy(labels.astype(np.int64)).to(totals.device)
+        for rows, gaps in self._gaps(array, shift):
+            second += gaps.square().sum(0)
+            for total, own in zip(totals, index[:, rows], strict=True):
+                total.index_add_(0, own, gaps)
+        sums += arrays.to_host(totals)
+        squares += arrays.to_host(second)
 
     def _row_sums(self, values: Tensor) -> Floats:
         """Sums along the last axis, on the host."""
