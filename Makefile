@@ -46,7 +46,7 @@ agreement: .venv-peers/installed
 .venv-peers/installed:
 	test -x .venv-peers/bin/python || $(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet torch==2.14.1 torchvision==0.29.1 \
-		byzfl==0.0.11 flwr==1.42.0 cloudpickle pytest -e ".[cluster,traces]" \
+		byzfl==0.0.11 scalib==0.6.4 flwr==1.42.0 cloudpickle pytest -e ".[cluster,traces]" \
 		anytree asn1crypto astunparse atpublic bokeh datashader fastdtw holoviews \
 		importlib-resources loky xarray
 	.venv-peers/bin/python -m pip install --quiet --no-deps byzpy==0.1.4 pyecsca==0.4.0

@@ -19,6 +19,8 @@ PARTS = {
     "tables": "tables:main",
     "adapters": "merging:adapters",
     "checkpoints": "merging:checkpoints",
+    "traces": "traces:main",
+    "key": "traces:key",
     "stats": "columns:main",
     "growth": "scale:growth",
     "state_dicts": "scale:state_dicts",

@@ -45,3 +45,16 @@ def test_same_result(spec, seed):
     np.testing.assert_allclose(
         phalanx.aggregate(x, spec, f=F).value, PEERS[spec](x.copy()), atol=1e-8
     )
+
+
+def test_trace_statistics_agree_with_scalib():
+    """SCALib's first order divides by n, and its CPA takes the classes to be equally large."""
+    from traces import contests
+
+    rng = np.random.default_rng(0)
+    texts = rng.permuted(np.tile(np.arange(256, dtype=np.uint16), (16, 12)), axis=1).T.copy()
+    x = (rng.gamma(2, 50, (len(texts), 70)) + texts[:, :1]).astype(np.int16)
+    for name, (ours, theirs) in contests(x, texts).items():
+        found, expected = ours(), theirs()[-1] if "t-test" in name else theirs()
+        factor = (1 - 2 / len(x)) ** 0.5 if name.endswith("order 1") else 1
+        np.testing.assert_allclose(found, expected * factor, rtol=1e-6, atol=1e-9, err_msg=name)

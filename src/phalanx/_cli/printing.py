@@ -217,20 +217,3 @@ def sites(found: dict[str, Any]) -> None:
     rows = [[printable(_figure(site.get(name))) for name in names] for site in found["sites"]]
     print("\n".join(aligned([[name.replace("_", " ") for name in names], *rows])))
     print(f"{len(found['skipped'])} of {found['rounds']} rounds were skipped.")
-
-
-def statistics(facts: dict[str, Any], found: dict[str, Any], written: list[Any]) -> None:
-    import numpy as np
-
-    fields = ", ".join(facts["fields"]) or "none"
-    print(f"{facts['rows']:,} rows of {facts['columns']:,} values; fields: {fields}\n")
-    rows = [["statistic", "shape", "least", "greatest", "largest in size at column"]]
-    for name, values in found.items():
-        known = values[~np.isnan(values)]
-        peak = np.nan_to_num(abs(values)).argmax() % facts["columns"]
-        extremes = (
-            [f"{known.min():.6g}", f"{known.max():.6g}", str(peak)] if known.size else ["-"] * 3
-        )
-        rows.append([name, " × ".join(map(str, values.shape)), *extremes])
-    print("\n".join(aligned(rows)))
-    print(f"Wrote {' and '.join(map(str, written))}" if written else "Give --out to save them.")

@@ -1,5 +1,6 @@
 """State on disk: a safetensors file whose metadata holds the tree, as JSON. Nothing is pickled."""
 
+import importlib
 import json
 import os
 from collections.abc import Mapping
@@ -13,17 +14,28 @@ import safetensors.numpy
 from phalanx._core import arrays, atomic
 from phalanx.errors import PhalanxError
 
-FORMAT, VERSION = "phalanx-state", 1
+FORMAT, VERSION = "phalanx-state", 2
+"""A file without an accumulator is still written as version 1."""
+_STORABLE = ("Moments", "TTest", "SNR", "CPA")
 
 
-def save_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Write the `.state` of `aggregate` or `poison`, atomically.
+class Storable:
+    """One of the accumulators in `phalanx.stats`. Its attributes are its stored form."""
+
+
+def save_state(state: Mapping[str, Any] | Storable, path: str | os.PathLike[str]) -> None:
+    """Write the `.state` of `aggregate` or `poison`, or an accumulator of `stats`, atomically.
 
     A state is any nesting of dicts, lists and tuples of arrays, tensors, numbers, strings and None.
     """
     tensors: dict[str, Any] = {}
+    version = 1
 
     def encode(value: Any) -> Any:
+        nonlocal version
+        if isinstance(value, Storable) and type(value).__name__ in _STORABLE:
+            version = 2
+            return {"accumulator": [type(value).__name__, encode(vars(value))]}
         if value is None or type(value) in (bool, int, float, str):
             return value
         if isinstance(value, Mapping):
@@ -39,17 +51,22 @@ def save_state(state: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
         kind = "tensor" if arrays.is_tensor(value) else "scalar" if np.isscalar(value) else "array"
         return {kind: name, "bfloat16": True} if half else {kind: name}
 
-    metadata = {"format": FORMAT, "version": str(VERSION), "tree": json.dumps(encode(state))}
+    tree = json.dumps(encode(state))
+    metadata = {"format": FORMAT, "version": str(version), "tree": tree}
     atomic.write(Path(path), safetensors.numpy.save(tensors, metadata))
 
 
-def load_state(path: str | os.PathLike[str]) -> dict[str, Any]:
+def load_state(path: str | os.PathLike[str]) -> Any:
     """Read what `save_state` wrote, in this or any earlier release. Tensors load on the CPU."""
 
     def decode(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         kind, content = next(iter(node.items()))
+        if kind == "accumulator" and content[0] in _STORABLE:
+            made = object.__new__(getattr(importlib.import_module("phalanx.stats"), content[0]))
+            vars(made).update(decode(content[1]))
+            return made
         if kind == "dict":
             return {decode(key): decode(item) for key, item in content}
         if kind in ("list", "tuple"):
@@ -74,7 +91,8 @@ def load_state(path: str | os.PathLike[str]) -> dict[str, Any]:
                     f"{path} has format version {metadata['version']}, and this release reads up "
                     f"to {VERSION}. Upgrade Phalanx."
                 )
-            return dict(decode(json.loads(metadata["tree"])))
+            found = decode(json.loads(metadata["tree"]))
+            return found if isinstance(found, Storable) else dict(found)
     except OSError as error:
         raise PhalanxError(f"Cannot read the state {path}: {error}.") from None
     except (safetensors.SafetensorError, ValueError, KeyError, TypeError, RecursionError) as error:

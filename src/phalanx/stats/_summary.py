@@ -1,88 +1,154 @@
-"""The work of `phalanx stats`: several statistics of a trace file in one pass, saved and drawn."""
+"""The work of `phalanx stats`: statistics of trace files, from their own fields."""
 
-import os
-import re
+import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from phalanx import stats
 from phalanx._core import arrays, atomic
-from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError, unknown
+from phalanx.stats import _fields
+from phalanx.stats._aes import aes_table
+from phalanx.stats._classes import CPA, SNR, numbered
+from phalanx.stats._describe import pearson
+from phalanx.stats._input import Columns
+from phalanx.stats._moments import TTest
+from phalanx.stats._ranks import growing, key_ranks
+from phalanx.stats._reduction import Reduction
 
-NAMES = ("mean", "var", "std", "sum", "welch_t", "pearson")
-_PICTURES, _LINES = ("png", "pdf", "svg"), 7
-
-
-def _field(stack: Stack, given: str) -> NDArray[Any]:
-    """name, name[3] or name:3."""
-    match = None if given in stack.fields else re.fullmatch(r"(.+?)(?:\[(\d+)\]|:(\d+))", given)
-    name = match[1] if match else given
-    if name not in stack.fields and name in stack.meta:
-        raise PhalanxError(f"{name!r} does not have one entry for each of {len(stack):,} rows.")
-    if name not in stack.fields:
-        raise unknown("field", name, stack.fields)
-    values = stack.fields[name]
-    if not match:
-        return values
-    index = int(match[2] or match[3])
-    if values.ndim != 2 or index >= values.shape[1]:
-        raise PhalanxError(f"{given} does not exist: each {name} has shape {values.shape[1:]}.")
-    return values[:, index]
+MOMENTS = ("mean", "var", "std", "sum")
+NAMES = (*MOMENTS, "welch_t", "pearson", "snr", "cpa")
+THRESHOLD = 4.5
+_PICTURES, _RISK = ("png", "pdf", "svg"), 1e-3
+Found = dict[str, Any]
 
 
-def summarise(
-    stack: Stack,
-    names: Sequence[str],
-    group_by: str | None,
-    against: str | None,
-    ddof: int,
-    device: str | None,
-) -> dict[str, NDArray[Any]]:
-    """Each statistic has d values, or one row of them for each of `groups`."""
-    for name in names:
-        if name not in NAMES:
-            raise unknown("statistic", name, NAMES)
-    if ("pearson" in names) != (against is not None):
-        raise PhalanxError("--stat pearson and --against FIELD go together.")
-    if against is not None and group_by is not None:
-        raise PhalanxError("pearson is over all rows: leave --group-by out.")
-    columns = stats._Columns(stack, device)
-    keys, codes = ([], None) if group_by is None else columns.groups(_field(stack, group_by))
+@dataclass(frozen=True, kw_only=True)
+class Asked:
+    names: Sequence[str]
+    group_by: str | None
+    against: str | None
+    ddof: int
+    order: int
+    key: str | None
+    leakage: str
+
+    def __post_init__(self) -> None:
+        for name in self.names:
+            if name not in NAMES:
+                raise unknown("statistic", name, NAMES)
+        if "pearson" in self.names and self.against is None:
+            raise PhalanxError("--stat pearson and --against FIELD go together.")
+        if self.against is not None and not {"pearson", "snr", "cpa"} & set(self.names):
+            raise PhalanxError("--against FIELD goes with --stat pearson, snr or cpa.")
+        if self.group_by is not None and "pearson" in self.names:
+            raise PhalanxError("pearson is over all rows: leave --group-by out.")
+        if self.order != 1 and "welch_t" not in self.names:
+            raise PhalanxError("--order is for --stat welch_t.")
+
+    @property
+    def passes(self) -> int:
+        return len({"mean" if name in MOMENTS else name for name in self.names})
+
+
+def summarise(source: Reduction, asked: Asked) -> Found:
+    """Each statistic has d values, or one row of them for each of `groups`, or for each byte."""
+    stack, names, keys, codes = source.stack, set(asked.names), list[Any](), None
+    if asked.group_by is not None and names & {*MOMENTS, "welch_t"}:
+        keys, codes = Columns(stack, None).groups(_fields.field(stack, asked.group_by))
     if "welch_t" in names and len(keys) != 2:
         raise PhalanxError(f"welch_t needs --group-by a field with 2 values, not {len(keys)}.")
     if len(keys) == len(stack) > 256:
-        raise PhalanxError(f"Every row has its own {group_by}. Group by a part: {group_by}[0].")
-    moments = columns.moments(codes, len(keys) or 1, totals="sum" in names)
+        by = asked.group_by
+        raise PhalanxError(f"Every row has its own {by}. Group by a part: {by}[0].")
+    found: Found = {"count": np.int64(len(stack)) if codes is None else np.bincount(codes)}
+    if keys:
+        labels = np.array(keys if len({type(key) for key in keys}) == 1 else list(map(str, keys)))
+        found["groups"] = labels.astype(str) if labels.dtype == object else labels
+    if names & set(MOMENTS):
+        found |= _moments(source, asked, codes, len(keys))
+    if "welch_t" in names and codes is not None:
+        stages = source.stages(functools.partial(TTest, asked.order), codes, 64)
+        found["welch_t"] = np.concatenate([test.result() for *_, test in stages])
+    if "pearson" in names:
+        values = _fields.field(stack, asked.against or "")
+        if not arrays.is_numeric(values.dtype):
+            raise PhalanxError(f"{asked.against!r} holds {values.dtype} values, not numbers.")
+        found["pearson"] = pearson(source.whole(), values, device=source.device)
+    if "snr" in names:
+        name = _named(source, asked.group_by or asked.against, "plaintext", "--group-by")
+        labels = numbered(_fields.field(stack, name))
+        stages = source.stages(SNR, labels, labels[0].size * (int(labels.max()) + 1))
+        found["snr"] = np.concatenate([own.result() for *_, own in stages], axis=-1)
+    return found | (_attack(source, asked) if "cpa" in names else {})
+
+
+def _named(source: Reduction, given: str | None, what: str, flag: str) -> str:
+    if name := given or _fields.usual(source.stack, what):
+        return name
+    held = ", ".join(source.stack.fields) or "none"
+    raise PhalanxError(f"No field is called {what}: give {flag} FIELD. The fields are: {held}.")
+
+
+def _moments(source: Reduction, asked: Asked, codes: Any, groups: int) -> Found:
+    columns = Columns(source.whole(), source.device)
+    moments = columns.moments(codes, groups or 1, totals="sum" in asked.names)
     counts, mean, squares, total, _ = map(arrays.to_host, moments)
-    if not 0 <= ddof < counts.max():
-        raise PhalanxError(f"--ddof must be from 0 to below the {counts.max()} rows, not {ddof}.")
+    if not 0 <= asked.ddof < (most := counts.max()):
+        raise PhalanxError(f"--ddof must be from 0 to below the {most} rows, not {asked.ddof}.")
     with np.errstate(invalid="ignore", divide="ignore"):
-        variance = squares / (counts - ddof).clip(min=0)[:, None]
-        rows = {"mean": mean, "var": variance, "std": np.sqrt(variance), "sum": total}
-        found = {name: rows[name] if keys else rows[name][0] for name in names if name in rows}
-        if "welch_t" in names:
-            found["welch_t"] = stats._welch(*zip(counts, mean, squares, strict=True))
-    if against is not None:
-        found["pearson"] = stats.pearson(stack, _field(stack, against), device=device)
-    if not keys:
-        return found | {"count": counts[0]}
-    labels = np.array(keys if len({type(key) for key in keys}) == 1 else list(map(str, keys)))
-    return found | {
-        "groups": labels.astype(str) if labels.dtype == object else labels,
-        "count": counts,
+        variance = squares / (counts - asked.ddof).clip(min=0)[:, None]
+    rows = {"mean": mean, "var": variance, "std": np.sqrt(variance), "sum": total}
+    return {name: rows[name] if groups else rows[name][0] for name in asked.names if name in rows}
+
+
+def _attack(source: Reduction, asked: Asked) -> Found:
+    """`cpa` is bytes × guesses: each one's peak. Without the true key, the ranks are the best's."""
+    stack, table, first = source.stack, aes_table(asked.leakage), asked.leakage == "sbox"
+    text = _named(source, asked.against, "plaintext" if first else "ciphertext", "--against")
+    values = _fields.as_bytes(_fields.field(stack, text), text)
+    given = asked.key or (_fields.usual(stack, "key") if first else None)
+    true = None if given is None else _fields.key(stack, given, text, values.shape[1])
+    ends = growing(len(stack)).tolist()
+    scores, places = (np.zeros((len(ends), values.shape[1], 256), kind) for kind in (float, int))
+    for lo, k, attack in source.stages(functools.partial(CPA, table), values, scores[0].size, ends):
+        peaks, where = attack.peaks()
+        places[k] = np.where(peaks > scores[k], lo + where, places[k])
+        scores[k] = np.maximum(scores[k], peaks)
+    best = scores[-1].argmax(axis=1)
+    ranks = np.array([key_ranks(own, best if true is None else true) for own in scores])
+    lost = np.flatnonzero((ranks > 1).any(axis=1))
+    since = lost[-1] + 1 if len(lost) else 0
+    return {
+        "cpa": scores[-1],
+        "key": best.astype(np.uint8),
+        "key_samples": places[-1, np.arange(len(best)), best],
+        "significant": _significant(scores[-1], *stack.shape),
+        "rank_counts": np.array(ends),
+        "ranks": ranks,
+        **({} if true is None else {"true_key": true}),
+        **({"traces_needed": np.int64(ends[since])} if since < len(ends) else {}),
     }
 
 
-def check_targets(source: Path, out: Path | None, plot: Path | None) -> None:
+def _significant(scores: NDArray[Any], n: int, d: int) -> NDArray[np.bool_]:
+    """Whether the best guess passes what noise gives any guess at any sample, and leads the next by
+    two standard errors. Some guess always comes first, leak or no leak."""
+    from scipy.special import ndtri
+
+    second, best = np.arctanh(np.sort(scores)[:, -2:].clip(max=1 - 1e-12)).T * max(n - 3, 0) ** 0.5
+    return np.asarray((best > -ndtri(_RISK / 2 / scores.shape[1] / d)) & (best - second > 2))
+
+
+def check_targets(sources: Sequence[Path], out: Path | None, plot: Path | None) -> None:
     if plot is not None and plot.suffix[1:].lower() not in _PICTURES:
         raise PhalanxError(f"--plot writes .png, .pdf or .svg, not {plot.name!r}.")
     for target in filter(None, (out, plot)):
-        if target.exists() and source.exists() and os.path.samefile(target, source):
+        if target.exists() and any(own.exists() and target.samefile(own) for own in sources):
             raise PhalanxError(f"Writing {target} would replace the traces: choose another path.")
     if out is not None and out.suffix.lower() != ".npz":
         raise PhalanxError(f"--out writes a .npz file, not {out.name!r}.")
@@ -91,27 +157,3 @@ def check_targets(source: Path, out: Path | None, plot: Path | None) -> None:
 def save(found: Mapping[str, Any], out: Path) -> None:
     with atomic.replacing(out) as draft, draft.open("wb") as file:
         np.savez(file, **found)
-
-
-def draw(found: Mapping[str, NDArray[Any]], title: str, plot: Path) -> None:
-    from matplotlib import colormaps
-    from matplotlib.figure import Figure
-
-    from phalanx._core import plotting
-
-    names = [name for name in found if name in NAMES]
-    with plotting.style():
-        figure = Figure((9, 0.6 + 2.2 * len(names)), layout="constrained")
-        every = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
-        for axes, name in zip(every, names, strict=True):
-            rows = np.atleast_2d(found[name])
-            shades = colormaps[plotting.SHADES](np.linspace(0, 1, len(rows)))
-            axes.set_prop_cycle(color=plotting.COLOURS if len(rows) <= _LINES else shades)
-            lines = axes.plot(rows.T, linewidth=0.8)
-            axes.set(ylabel=name)
-            if 1 < len(rows) <= _LINES:
-                labels = range(len(rows)) if name == "pearson" else found["groups"]
-                axes.legend(lines, map(str, labels), ncols=len(rows))
-        every[0].set_title(title)
-        every[-1].set_xlabel("sample")
-        atomic.write(plot, plotting.rendered(figure, plot.suffix[1:].lower()))

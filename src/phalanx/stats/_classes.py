@@ -1,0 +1,193 @@
+"""Statistics that need only each class's sum: the SNR, and correlation attacks."""
+
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phalanx._compute import threads
+from phalanx._core import arrays
+from phalanx._core.arrays import Array, Floats
+from phalanx.errors import PhalanxError
+from phalanx.stats._accumulator import Accumulator, check_width, origin, ratio
+from phalanx.stats._input import Columns
+
+MAX_CLASSES = 1 << 16
+_MOST_SUMS = 1 << 31
+
+
+class _ClassSums(Accumulator):
+    def __init__(self) -> None:
+        self.count, self._lone = 0, False
+        self._shift, self._squares = np.zeros(0), np.zeros(0)
+        self._counts, self._sums = np.zeros((0, 0), np.int64), np.zeros((0, 0, 0))
+
+    def _take(self, columns: Columns, given: Any, what: str, least: int, most: int) -> Self:
+        values = columns.per_row(given, what)
+        whole = values.dtype.kind in "biu" or (values.dtype.kind == "f" and not (values % 1).any())
+        if values.ndim > 2 or not (
+            whole and values.size and 0 <= values.min() <= values.max() < most
+        ):
+            raise PhalanxError(
+                f"The {what} must be n or n × k whole numbers from 0 to {most - 1:,}."
+            )
+        labels = values.reshape(columns.n, -1)
+        shift = self._shift if self.count else origin(columns.array[0])
+        self._fit(labels.shape[1], max(int(values.max()) + 1, least), columns.d)
+        self._shift, self._lone = shift, values.ndim == 1
+        for rows, chunk in columns.chunks():
+            own = np.ascontiguousarray(labels[rows].T, np.uint16)
+            columns.backend.add_class_sums(chunk, own, shift, self._sums, self._squares)
+            self._counts += [np.bincount(each, minlength=self._sums.shape[1]) for each in own]
+            self.count += own.shape[1]
+        return self
+
+    def _fit(self, variables: int, classes: int, width: int) -> None:
+        check_width(len(self._shift), width)
+        if self.count and variables != len(self._sums):
+            raise PhalanxError(f"There are {variables} labels a row, but were {len(self._sums)}.")
+        if variables * classes * width > _MOST_SUMS:
+            raise PhalanxError(
+                f"{variables} × {classes:,} classes of {width:,} samples pass the limit of "
+                f"{_MOST_SUMS:,} sums. Take fewer samples or labels at a time."
+            )
+        if not self.count:
+            self._counts, self._squares = np.zeros((variables, classes), np.int64), np.zeros(width)
+            self._sums = np.zeros((variables, classes, width))
+        elif (more := classes - self._sums.shape[1]) > 0:
+            self._counts = np.pad(self._counts, [(0, 0), (0, more)])
+            self._sums = np.pad(self._sums, [(0, 0), (0, more), (0, 0)])
+
+    def merge(self, other: Self) -> Self:
+        self._check_alike(other)
+        if not other.count:
+            return self
+        self._fit(*other._sums.shape)
+        if not self.count:
+            self._shift, self._lone = other._shift, other._lone
+        gap, classes = other._shift - self._shift, other._sums.shape[1]
+        self._squares += other._squares + gap * (2 * other._sums[0].sum(0) + other.count * gap)
+        for sums, theirs, counts in zip(self._sums, other._sums, other._counts, strict=True):
+            sums[:classes] += theirs + counts[:, None] * gap
+        self._counts[:, :classes] += other._counts
+        self.count += other.count
+        return self
+
+    def _spread(self) -> tuple[Floats, Floats]:
+        """What the mean takes of the sum of squares, and what is left."""
+        if not self.count:
+            raise PhalanxError("There are no rows yet: call update first.")
+        with np.errstate(all="ignore"):
+            taken = self._sums[0].sum(0) ** 2 / self.count
+            return taken, self._squares - taken
+
+
+class SNR(_ClassSums):
+    """The accumulator behind `snr`. Its labels are whole numbers from 0 to 65,535, and it holds
+    8 bytes for each variable, class and sample."""
+
+    def update(self, x: Any, labels: Any, *, device: Any = None) -> Self:
+        return self._take(Columns(x, device), labels, "labels", 1, MAX_CLASSES)
+
+    def result(self) -> Floats:
+        taken, total = self._spread()
+
+        def one(v: int) -> Floats:
+            sums, shares = self._sums[v], 1 / self._counts[v].clip(min=1)
+            with np.errstate(all="ignore"):
+                between = np.maximum(np.einsum("c,cd,cd->d", shares, sums, sums) - taken, 0)
+                within = total - between
+                return ratio(between, within * (within > 1e-14 * self._squares))
+
+        found = np.array(threads.parallel_map(one, range(len(self._sums))))
+        return np.asarray(found[0] if self._lone else found)
+
+
+class CPA(_ClassSums):
+    """The accumulator behind `cpa`."""
+
+    def __init__(self, table: Any) -> None:
+        super().__init__()
+        given = arrays.to_host(table)
+        sound = given.ndim == 2 and given.size and arrays.is_numeric(given.dtype)
+        if not (sound and np.isfinite(given).all() and given.shape[1] <= MAX_CLASSES):
+            raise PhalanxError(
+                f"The table must be guesses × values of finite numbers, not {given.shape}."
+            )
+        self.table = given.astype(np.float64)
+
+    def update(self, x: Any, values: Any, *, device: Any = None) -> Self:
+        return self._take(Columns(x, device), values, "values", *[self.table.shape[1]] * 2)
+
+    def merge(self, other: Self) -> Self:
+        self._check_alike(other, "table")
+        return super().merge(other)
+
+    def _correlations(self, v: int, inverse: Floats, out: Floats | None = None) -> Floats:
+        """The model is centred and scaled, so that one product serves all the guesses."""
+        counts = self._counts[v]
+        model = self.table - self.table[:, [counts.argmax()]]
+        model -= (model @ counts / self.count)[:, None]
+        with np.errstate(all="ignore"):
+            out = np.matmul(
+                ratio(model, np.sqrt(model**2 @ counts)[:, None]), self._sums[v], out=out
+            )
+            out *= inverse
+        return np.asarray(out.clip(-1, 1, out=out))
+
+    def _inverse(self) -> Floats:
+        return np.sqrt(ratio(np.ones(1), self._spread()[1]))
+
+    def result(self) -> Floats:
+        inverse = self._inverse()
+        found = np.empty((len(self._sums), len(self.table), len(inverse)))
+        for v, out in enumerate(found):
+            self._correlations(v, inverse, out)
+        return np.asarray(found[0] if self._lone else found)
+
+    def peaks(self) -> tuple[Floats, NDArray[np.int64]]:
+        """k × guesses: the greatest |correlation| over the samples, 0 if all are NaN, and its
+        sample. It takes far less memory than `result`."""
+        inverse, found = self._inverse(), []
+        for v in range(len(self._sums)):
+            sizes = np.fmax(abs(self._correlations(v, inverse)), 0)
+            found.append((sizes.max(axis=1), sizes.argmax(axis=1)))
+        scores, places = map(np.array, zip(*found, strict=True))
+        return scores, places
+
+
+def numbered(labels: NDArray[Any]) -> NDArray[Any]:
+    """Labels of any kind as class numbers, each column for itself."""
+    if labels.dtype.kind == "f" and np.isnan(labels).any():
+        raise PhalanxError(f"The label of row {np.argwhere(np.isnan(labels))[0, 0]} is NaN.")
+    small = labels.dtype.kind in "biu" and labels.size and 0 <= labels.min() <= labels.max() < 256
+    if small or labels.ndim > 2 or not labels.size:
+        return labels
+    own = (labels.astype(str) if labels.dtype == object else labels).reshape(len(labels), -1)
+    codes = np.stack([np.unique(column, return_inverse=True)[1] for column in own.T], axis=1)
+    if codes.max() >= MAX_CLASSES:
+        raise PhalanxError(f"The labels have more than the limit of {MAX_CLASSES:,} classes.")
+    return codes.reshape(labels.shape)
+
+
+def snr(x: Any, labels: Any, *, device: Any = None) -> Array:
+    """Each column's variance between the classes, over that within them: d values for n labels, and
+    k × d for n × k. Classes count by their size. With c classes, noise alone gives about
+    (c - 1) / (n - c); where nothing varies within the classes, it is NaN.
+
+    >>> snr(np.array([[0.0], [2.0], [4.0], [6.0]]), ["a", "a", "b", "b"])
+    array([4.])
+    """
+    columns = Columns(x, device)
+    codes = numbered(columns.per_row(labels, "labels"))
+    return columns.result(SNR().update(x, codes, device=device).result())
+
+
+def cpa(x: Any, values: Any, table: Any, *, device: Any = None) -> Array:
+    """Pearson's correlation of each column with `table[guess, value]`: k × guesses × d for n × k
+    small whole `values`, and guesses × d for n. It is NaN where either is constant.
+
+    >>> cpa(np.array([[1.0], [2.0], [3.0]]), [0, 1, 2], [[0, 1, 2], [2, 1, 0]]).round(9).tolist()
+    [[1.0], [-1.0]]
+    """
+    return Columns(x, device).result(CPA(table).update(x, values, device=device).result())

@@ -1,0 +1,85 @@
+"""The fields that the flags of `phalanx stats` name."""
+
+import os
+import re
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError, unknown
+
+USUAL = {
+    "plaintext": ("plaintext", "plaintexts", "textin", "plain_text", "input", "pt"),
+    "ciphertext": ("ciphertext", "ciphertexts", "textout", "cipher_text", "output", "ct"),
+    "key": ("key", "keys", "knownkey"),
+}
+
+
+def usual(stack: Stack, what: str) -> str | None:
+    """The name under which a file keeps its plaintexts, ciphertexts or key."""
+    known = [*stack.fields, *(stack.meta if what == "key" else ())]
+    return next((name for name in known if name.lower() in USUAL[what]), None)
+
+
+def field(stack: Stack, given: str) -> NDArray[Any]:
+    """name, name[3] or name:3. A name may also be a .npy file with a row for each trace."""
+    match = None if given in stack.fields else re.fullmatch(r"(.+?)(?:\[(\d+)\]|:(\d+))", given)
+    name = match[1] if match else given
+    if name in stack.fields:
+        values = stack.fields[name]
+    elif name in stack.meta:
+        raise PhalanxError(f"{name!r} does not have one entry for each of {len(stack):,} rows.")
+    elif name.lower().endswith(".npy") and os.path.isfile(name):
+        values = _file(name, len(stack))
+    else:
+        raise unknown("field", name, stack.fields)
+    if values.dtype == object and any(value is None for value in values.flat):
+        raise PhalanxError(f"Some traces have no {name!r}, or one that only code could unpickle.")
+    if not match:
+        return values
+    index = int(match[2] or match[3])
+    if values.ndim != 2 or index >= values.shape[1]:
+        raise PhalanxError(f"{given} does not exist: each {name} has shape {values.shape[1:]}.")
+    return values[:, index]
+
+
+def _file(path: str, n: int) -> NDArray[Any]:
+    try:
+        values = np.asarray(np.load(path, allow_pickle=False))
+    except (OSError, ValueError, EOFError) as error:
+        raise PhalanxError(f"Cannot read {path}: {error}") from None
+    if values.shape[:1] != (n,):
+        raise PhalanxError(f"{path} has shape {values.shape}, but there are {n:,} traces.")
+    return values
+
+
+def as_bytes(values: NDArray[Any], name: str) -> NDArray[np.uint8]:
+    """n × k. Java's tools write bytes with a sign."""
+    plain = values.dtype in (np.int8, np.uint8)
+    if not (plain or (values.dtype.kind in "iuf" and np.array_equal(values, values % 256 // 1))):
+        raise PhalanxError(f"{name} must hold bytes, from 0 to 255.")
+    return values.astype(np.uint8, copy=False).reshape(len(values), -1)
+
+
+def key(stack: Stack, given: str, against: str, size: int) -> NDArray[np.uint8]:
+    """From a field, from the file's metadata, or in hexadecimal."""
+    if given in stack.meta and given not in stack.fields:
+        rows = np.asarray(bytearray(own) if isinstance(own := stack.meta[given], bytes) else own)[
+            None
+        ]
+    elif given not in stack.fields and re.fullmatch(r"(0x)?([0-9a-fA-F]{2}[ :]?)+", given):
+        rows = np.array([list(bytes.fromhex(given.removeprefix("0x").replace(":", "")))])
+    else:
+        rows = field(stack, given)
+    rows = as_bytes(rows, given)
+    if (rows.min(axis=0) != rows.max(axis=0)).any():
+        raise PhalanxError(
+            f"{given!r} differs from trace to trace, so there is no one key to find."
+        )
+    if rows.shape[1] > size == 1 and (part := re.search(r"(\d+)\]?$", against)):
+        rows = rows[:, int(part[1]) : int(part[1]) + 1]
+    if rows.shape[1] < size:
+        raise PhalanxError(f"The key {given!r} has fewer bytes than the {size} of {against!r}.")
+    return rows[0, :size].copy()

@@ -1,0 +1,52 @@
+"""The picture of `phalanx stats`: a panel for each statistic."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+
+from phalanx._core import atomic, plotting
+from phalanx.stats._summary import NAMES, THRESHOLD
+
+_LINES, _NAMED = 7, 16
+
+
+def draw(found: Mapping[str, Any], title: str, order: int, plot: Path) -> None:
+    names = [name for name in found if name in NAMES]
+    with plotting.style():
+        figure = Figure((9, 0.8 + 2.6 * len(names)), layout="constrained")
+        every = figure.subplots(len(names), squeeze=False)[:, 0]
+        for axes, name in zip(every, names, strict=True):
+            rows = found["ranks"].T if name == "cpa" else np.atleast_2d(found[name])
+            axes.set_prop_cycle(color=_colours(len(rows), name in ("snr", "cpa")))
+            if name == "cpa":
+                lines = axes.loglog(found["rank_counts"], rows.T, linewidth=0.9, marker=".")
+                whose = "true" if "true_key" in found else "final best"
+                axes.set(xlabel="traces", ylabel=f"rank of the {whose} guess", ylim=(0.8, 300))
+            else:
+                lines = axes.plot(rows.T, linewidth=0.8)
+                axes.set(xlabel="sample", ylabel=name)
+            if name == "welch_t":
+                axes.set_ylabel(f"t of order {order}; dashed: ±{THRESHOLD}")
+                for level in (-THRESHOLD, THRESHOLD):
+                    axes.axhline(level, color=plotting.COLOURS[1], linestyle="--", linewidth=0.8)
+            by_byte = name in ("pearson", "snr", "cpa")
+            if 1 < len(rows) <= (_NAMED if name in ("snr", "cpa") else _LINES):
+                labels = map(str, range(len(rows)) if by_byte else found["groups"])
+                place: Any = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+                axes.legend(
+                    lines, labels, title="entry" * by_byte, ncols=-(-len(rows) // 8), **place
+                )
+        every[0].set_title(title)
+        atomic.write(plot, plotting.rendered(figure, plot.suffix[1:].lower()))
+
+
+def _colours(count: int, apart: bool) -> Any:
+    if count <= _LINES:
+        return plotting.COLOURS
+    if apart and count <= _NAMED:
+        return colormaps["tab20"](np.arange(count))
+    return colormaps[plotting.SHADES](np.linspace(0, 1, count))

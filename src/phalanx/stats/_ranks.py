@@ -1,0 +1,68 @@
+"""Where the true key stands among the guesses, as the traces grow in number."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from phalanx._core import seeds
+from phalanx._core.arrays import Floats, Indices
+from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError
+from phalanx.stats._classes import CPA
+from phalanx.stats._input import Columns
+
+
+def key_ranks(scores: Any, key: Any) -> Indices:
+    """How many guesses score at least as the true one does, so that 1 is best. `scores` is k ×
+    guesses, as `CPA.peaks` gives them, and `key` has k entries.
+
+    >>> key_ranks([[0.1, 0.5, 0.3]], [2]).tolist()
+    [2]
+    """
+    own = np.fmax(np.asarray(scores, np.float64), 0)
+    true = np.frombuffer(key, np.uint8) if isinstance(key, bytes) else np.atleast_1d(key)
+    fits = own.ndim == 2 and true.shape == own.shape[:1] and true.dtype.kind in "iu"
+    if not (fits and 0 <= true.min() <= true.max() < own.shape[1]):
+        raise PhalanxError(f"The key needs one guess's number for each row of {own.shape} scores.")
+    return np.asarray((own >= np.take_along_axis(own, true[:, None], 1)).sum(axis=1))
+
+
+def growing(n: int) -> Indices:
+    """Numbers of traces, about five to a factor of ten."""
+    first = min(n, 10)
+    return np.unique(
+        np.geomspace(first, n, 1 + int(np.ceil(5 * np.log10(n / first)))).round()
+    ).astype(int)
+
+
+def rank_curve(
+    x: Any,
+    values: Any,
+    table: Any,
+    key: Any,
+    counts: Sequence[int] | None = None,
+    shuffles: int = 0,
+    seed: int = 0,
+) -> tuple[Indices, Floats]:
+    """Rising numbers of traces, and the k ranks of the key under `cpa` on that many. They are the
+    first rows, or with `shuffles` the mean is over so many random orders.
+
+    >>> aes_table = phalanx.stats.aes_table
+    >>> x = aes_table()[7][:, None]
+    >>> rank_curve(x, np.arange(256), aes_table(), [7], counts=[256])
+    (array([256]), array([[1.]]))
+    """
+    columns = Columns(x, None)
+    labels, stack = columns.per_row(values, "values"), Stack(columns.array)
+    ends = growing(columns.n) if counts is None else np.asarray(counts)
+    rising = ends.ndim == 1 and ends.dtype.kind in "iu" and (np.diff(ends, prepend=0) > 0).all()
+    if not (rising and len(ends) and ends[-1] <= columns.n):
+        raise PhalanxError(f"counts must be whole numbers that rise from 1 to {columns.n:,}.")
+    ranks = []
+    for turn in range(max(shuffles, 1)):
+        attack, order = CPA(table), seeds.stream(seed, "traces", turn).permutation(columns.n)
+        for lo, hi in zip([0, *ends], ends, strict=False):
+            rows: Any = np.sort(order[lo:hi]) if shuffles else slice(lo, hi)
+            ranks.append(key_ranks(attack.update(stack[rows], labels[rows]).peaks()[0], key))
+    return ends, np.reshape(ranks, (max(shuffles, 1), len(ends), -1)).mean(axis=0)

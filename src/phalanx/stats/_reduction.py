@@ -1,0 +1,76 @@
+"""Feeding a trace set to an accumulator in bounded memory, here or on a cluster."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from phalanx._updates.stack import Stack, as_matrix
+from phalanx._updates.traces.lazy import Region
+
+_SUMS = 1 << 24
+"""The most sums that are held at once. Wider traces are read in bands of columns."""
+
+
+@dataclass(frozen=True)
+class Reduction:
+    stack: Stack
+    reopen: Callable[[], Stack]
+    """How a worker gets the stack."""
+    advance: Callable[[int], None]
+    device: str | None = None
+    client: Any = None
+
+    def whole(self) -> Stack:
+        """The stack, with its reads counted."""
+        rows, columns = map(range, self.stack.shape)
+        return Stack(Region(as_matrix(self.stack), rows, columns, self.advance))
+
+    def stages(
+        self, make: Callable[[], Any], labels: NDArray[Any], sums: int, ends: Sequence[int] = ()
+    ) -> Iterator[tuple[int, int, Any]]:
+        """For each band and each of `ends`, by default the last row: the band's first column, the
+        end's place, and the accumulator so far. It holds `sums` for each column."""
+        (n, d), whole = self.stack.shape, as_matrix(self.stack)
+        width = -(-d // min(-(-d * sums // _SUMS), d))
+        for lo in range(0, d, width):
+            columns, total = range(lo, min(lo + width, d)), make()
+            for k, (top, end) in enumerate(itertools.pairwise([0, *(ends or [n])])):
+                if self.client is None:
+                    rows = Region(whole, range(top, end), columns, self.advance)
+                    total.update(rows, labels[top:end], device=self.device)
+                else:
+                    for part in self._spread(make, labels, range(top, end), columns):
+                        total.merge(part)
+                yield lo, k, total
+
+    def _spread(
+        self, make: Callable[[], Any], labels: NDArray[Any], rows: range, columns: range
+    ) -> Iterable[Any]:
+        count = max(len(self.client.nthreads()), 1)
+        parts = [rows[k * len(rows) // count : (k + 1) * len(rows) // count] for k in range(count)]
+        jobs = (
+            functools.partial(
+                _part, self.reopen, make, own, columns, labels[own.start : own.stop], self.device
+            )
+            for own in parts
+            if own
+        )
+        futures = [self.client.submit(job, pure=False) for job in jobs]
+        while futures:
+            yield futures.pop(0).result()
+        self.advance(len(rows) * len(columns))
+
+
+def _part(
+    reopen: Callable[[], Stack],
+    make: Callable[[], Any],
+    rows: range,
+    columns: range,
+    labels: NDArray[Any],
+    device: str | None,
+) -> Any:
+    return make().update(Region(as_matrix(reopen()), rows, columns), labels, device=device)
