@@ -48,7 +48,8 @@ def test_same_result(spec, seed):
 
 
 def test_trace_statistics_agree_with_scalib():
-    """SCALib's first order divides by n, and its CPA takes the classes to be equally large."""
+    """SCALib's first order divides by n, and its CPA takes the classes to be equally large, and is
+    √(n / (n - 1)) times Pearson's."""
     from traces import contests
 
     rng = np.random.default_rng(0)
@@ -57,4 +58,5 @@ def test_trace_statistics_agree_with_scalib():
     for name, (ours, theirs) in contests(x, texts).items():
         found, expected = ours(), theirs()[-1] if "t-test" in name else theirs()
         factor = (1 - 2 / len(x)) ** 0.5 if name.endswith("order 1") else 1
+        factor = (1 - 1 / len(x)) ** 0.5 if "CPA" in name else factor
         np.testing.assert_allclose(found, expected * factor, rtol=1e-6, atol=1e-9, err_msg=name)

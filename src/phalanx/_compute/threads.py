@@ -4,7 +4,9 @@ numba's own parallel layers kill forked children or abort on concurrent calls; t
 """
 
 import contextlib
+import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -77,3 +79,16 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
             if not helper.cancel():
                 helper.result()
     return results
+
+
+@functools.cache
+def _libraries(with_torch: bool) -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
+def single_blas() -> Any:
+    """A context in which matrix products take one thread, so that ours can run them side by side.
+    The libraries are looked for again once torch has brought its own."""
+    return _libraries("torch" in sys.modules).limit(limits=1, user_api="blas")

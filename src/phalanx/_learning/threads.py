@@ -5,22 +5,15 @@ each, and fixed chunks of work run side by side on our pool.
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import threadpoolctl
 import torch
 
-from phalanx._compute.threads import parallel_map
+from phalanx._compute.threads import parallel_map, single_blas
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-@functools.cache
-def _libraries() -> Any:
-    return threadpoolctl.ThreadpoolController()
 
 
 @contextlib.contextmanager
@@ -41,7 +34,7 @@ def single_threaded_libraries() -> Iterator[None]:
     torch.set_num_threads(1)
     try:
         with (
-            _libraries().limit(limits=1, user_api="blas"),
+            single_blas(),
             torch.no_grad(),
             cudnn(deterministic=True),
         ):

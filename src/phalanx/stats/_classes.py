@@ -1,6 +1,8 @@
 """Statistics that need only each class's sum: the SNR, and correlation attacks."""
 
-from typing import Any, Self
+import itertools
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +15,8 @@ from phalanx.stats._accumulator import Accumulator, check_width, origin, ratio
 from phalanx.stats._input import Columns
 
 MAX_CLASSES = 1 << 16
-_MOST_SUMS = 1 << 31
+_MOST_SUMS, _BLOCK = 1 << 31, 256
+T = TypeVar("T")
 
 
 class _ClassSums(Accumulator):
@@ -123,37 +126,44 @@ class CPA(_ClassSums):
         self._check_alike(other, "table")
         return super().merge(other)
 
-    def _correlations(self, v: int, inverse: Floats, out: Floats | None = None) -> Floats:
-        """The model is centred and scaled, so that one product serves all the guesses."""
+    def _model(self, v: int) -> Floats:
+        """Centred and of length 1, so that one product with the sums serves all the guesses."""
         counts = self._counts[v]
         model = self.table - self.table[:, [counts.argmax()]]
         model -= (model @ counts / self.count)[:, None]
-        with np.errstate(all="ignore"):
-            out = np.matmul(
-                ratio(model, np.sqrt(model**2 @ counts)[:, None]), self._sums[v], out=out
-            )
-            out *= inverse
-        return np.asarray(out.clip(-1, 1, out=out))
+        return model * np.sqrt(ratio(np.ones(1), model**2 @ counts))[:, None]
 
-    def _inverse(self) -> Floats:
-        return np.sqrt(ratio(np.ones(1), self._spread()[1]))
+    def _blocks(self, use: Callable[[int, slice, Floats], T]) -> list[list[T]]:
+        """`use` of each variable's correlations, a block of columns at a time."""
+        inverse = np.sqrt(ratio(np.ones(1), self._spread()[1]))
+        blocks = [slice(lo, lo + _BLOCK) for lo in range(0, len(inverse), _BLOCK)]
+
+        def one(place: tuple[int, slice]) -> T:
+            with np.errstate(all="ignore"):
+                found = models[place[0]] @ self._sums[place[0], :, place[1]]
+                return use(*place, np.multiply(found, inverse[place[1]], out=found))
+
+        with threads.single_blas():
+            models = threads.parallel_map(self._model, range(len(self._sums)))
+            found = threads.parallel_map(one, list(itertools.product(range(len(models)), blocks)))
+        return [found[lo : lo + len(blocks)] for lo in range(0, len(found), len(blocks))]
 
     def result(self) -> Floats:
-        inverse = self._inverse()
-        found = np.empty((len(self._sums), len(self.table), len(inverse)))
-        for v, out in enumerate(found):
-            self._correlations(v, inverse, out)
+        found = np.empty((len(self._sums), len(self.table), len(self._shift)))
+        self._blocks(lambda v, columns, own: own.clip(-1, 1, out=found[v, :, columns]))
         return np.asarray(found[0] if self._lone else found)
 
     def peaks(self) -> tuple[Floats, NDArray[np.int64]]:
         """k × guesses: the greatest |correlation| over the samples, 0 if all are NaN, and its
         sample. It takes far less memory than `result`."""
-        inverse, found = self._inverse(), []
-        for v in range(len(self._sums)):
-            sizes = np.fmax(abs(self._correlations(v, inverse)), 0)
-            found.append((sizes.max(axis=1), sizes.argmax(axis=1)))
-        scores, places = map(np.array, zip(*found, strict=True))
-        return scores, places
+
+        def peak(v: int, columns: slice, own: Floats) -> Floats:
+            sizes = np.fmax(abs(own), 0, out=own)
+            return np.stack([sizes.max(axis=1), columns.start + sizes.argmax(axis=1)])
+
+        scores, places = np.moveaxis(np.array(self._blocks(peak)), 2, 0)
+        best = np.take_along_axis(places, scores.argmax(axis=1)[:, None], 1)[:, 0]
+        return scores.max(axis=1).clip(max=1), best.astype(np.int64)
 
 
 def numbered(labels: NDArray[Any]) -> NDArray[Any]:

@@ -174,7 +174,7 @@ def add_class_sums(
     """See `Backend.add_class_sums`, for a strip from column `first` on. It works in the type of
     `shift`, and packs a tile once for all the variables."""
     (variables, classes, stride), n, width = sums.shape, len(rows), len(shift)
-    columns, height = LINE // shift.itemsize, 256 * min(variables, 8)
+    columns, height = LINE // shift.itemsize, 256 * min(variables, 16)
     lines = -(-width // columns)
     tile, own = scratch(lines * height * columns, shift), scratch(width, squares)
     local = scratch(lines * variables * classes * columns, shift)
