@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from phalanx._updates.stack import Stack, as_matrix
 from phalanx._updates.traces.lazy import Region
 
-_SUMS = 1 << 24
+_SUMS = 11_000_000
 """The most sums that are held at once. Wider traces are read in bands of columns."""
 
 
