@@ -220,8 +220,13 @@ class Backend(ABC):
         from `start` on. `rough` ones may be worked out in the block's own type."""
 
     def add_listed_pairs(self, block: Block, listed: Indices, out: Floats) -> None:
-        """The exact ones for k × 2 rows. Only a back end with rough distances needs it."""
-        raise NotImplementedError
+        """The exact ones for k × 2 rows."""
+        step = max(self.block_values // block.shape[1], 1)
+        for lo in range(0, len(listed), step):
+            a, b = (
+                self.dense(self.take(block, own), self.wide) for own in listed[lo : lo + step].T
+            )
+            self.add_squares(self.wrap(a - b), None, 1.0, out[lo : lo + step])
 
     def mirrored(self, matrix: Floats) -> Floats:
         """The symmetric matrix of a lower triangle, perhaps in its place."""

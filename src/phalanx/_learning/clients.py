@@ -54,8 +54,8 @@ class Clients:
         parts = self.tasks[task].parts
         return self.once(("own", task), lambda: Sampler(parts, self.config.seed, task))
 
-    def rows(self, sampler: Sampler, clients: Indices, turn: int, size: int) -> Indices:
-        """One round's rows: clients × steps × batch."""
+    def rows(self, sampler: Sampler, clients: Indices, turn: Any, size: int) -> Indices:
+        """One round's rows: clients × steps × batch. `turn` may also be clients × 1 × 1."""
         if self.config.local_epochs:
             return sampler.epochs(clients, turn, self.config.local_epochs, size)
         return sampler.steps(clients, turn, self.config.local_steps or 1, size)
@@ -64,6 +64,11 @@ class Clients:
         task, within = divmod(index, self.config.rounds)
         rows = self.rows(self.sampler(task), cohort, within, self.config.batch_size)
         return self.work(cohort, cohort, rows, index)
+
+    def assign_jobs(self, clients: Indices, jobs: Indices, index: int) -> Work:
+        """Where each has done its own number of jobs before."""
+        rows = self.rows(self.sampler(0), clients, jobs[:, None, None], self.config.batch_size)
+        return self.work(clients, clients, rows, index)
 
     def assign_server(self, index: int) -> Work:
         """The server trains on its root rows as a client would."""

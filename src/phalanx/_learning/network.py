@@ -24,6 +24,10 @@ class Weights(NamedTuple):
     def shared(self) -> bool:
         return self.flat.dim() == 1
 
+    def of(self, clients: slice) -> "Weights":
+        """Some clients' part of weights to start from. Their counters are shared."""
+        return self if self.shared else self._replace(flat=self.flat[clients])
+
 
 class Network:
     """It holds no weights but the first, and what stays in the module: frozen parameters, and

@@ -39,3 +39,10 @@ class StepDecay(Schedule, name="step"):
 
     def factor(self, index: int, rounds: int) -> float:
         return max(self.gamma ** (index // self.every), 1e-30)
+
+
+class InverseSqrt(Schedule, name="inverse_sqrt"):
+    """The rate over √t in round t, from 1."""
+
+    def factor(self, index: int, rounds: int) -> float:
+        return 1 / math.sqrt(index + 1)

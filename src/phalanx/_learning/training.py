@@ -35,10 +35,13 @@ class LocalTraining:
         like = self.network.first.flat[: self.network.size]
         return momentum.at_rest(population, like) if self.config.momentum else None
 
-    def train(self, work: Work, start: Weights, momenta: Momenta | None) -> Weights:
-        """Each client's update, and its counters. The updates must not be changed, and last only
-        as long as `momenta` stay as they are."""
-        return self._train(work, start, momenta, False)
+    def train(
+        self, work: Work, start: Weights, momenta: Momenta | None, reuse: bool = False
+    ) -> Weights:
+        """Each client's update from `start`, which may hold a row for each, and its counters. The
+        updates must not be changed, and last only as long as `momenta` stay as they are or, with
+        `reuse`, until the next such call."""
+        return self._train(work, start, momenta, reuse)
 
     def lend(
         self, work: Work, start: Weights, momenta: Momenta | None
@@ -53,7 +56,8 @@ class LocalTraining:
 
         def chunk(part: slice) -> None:
             assert isinstance(engine, Perceptron)
-            engine.add_at(momenta["values"], slots[part], beta, alpha, work.batch(part, 0), start)
+            at = start.of(part)
+            engine.add_at(momenta["values"], slots[part], beta, alpha, work.batch(part, 0), at)
 
         side_by_side(chunk, self._chunks(len(slots)))
         return Weights(momenta["values"], {}), slots
@@ -71,14 +75,15 @@ class LocalTraining:
 
         def chunk(part: slice) -> None:
             velocity = index = None
+            at = start.of(part)
             if store is not None and slots is not None and not in_place:
                 index = work.feed.resident(slots[part])
                 velocity = torch.index_select(store, 0, index, out=updates[part] if fused else None)
             if fused:
-                engine.add(updates[part], beta, -work.rate * (1 - beta), work.batch(part, 0), start)
+                engine.add(updates[part], beta, -work.rate * (1 - beta), work.batch(part, 0), at)
             else:
                 own = Weights(updates[part], {name: v[part] for name, v in counters.items()})
-                self._descend(work, part, start, own, Descent(work.rate, beta, velocity))
+                self._descend(work, part, at, own, Descent(work.rate, beta, velocity))
             if store is not None and index is not None and velocity is not None:
                 store.index_copy_(0, index, velocity)
 
@@ -126,7 +131,7 @@ class LocalTraining:
             if config.weight_decay:
                 gradients.add_(weights, alpha=config.weight_decay)
             if config.prox and (step or not fresh):
-                gradients.add_(weights - start.flat[:size], alpha=config.prox)
+                gradients.add_(weights - start.flat[..., :size], alpha=config.prox)
             if work.penalty is not None:
                 gradients += work.penalty(weights, clients)
             if work.frozen is not None:

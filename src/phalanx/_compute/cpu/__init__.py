@@ -134,7 +134,7 @@ class CpuBackend(Backend):
         return out[:, : block.width]
 
     def mix_into(self, block: Rows, mixing: Mixing, out: Array) -> None:
-        if len(out) > 1:
+        if len(out) > 1 and not (out.dtype == FLOAT32 and out.flags.c_contiguous):
             return super().mix_into(block, mixing, out)
         linear.mix_sparse(*block[:2], mixing.rows, mixing.weights, mixing.divisors, out)
         return None

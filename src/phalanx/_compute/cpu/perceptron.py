@@ -107,6 +107,27 @@ def add_gradients(
 
 
 @kernel
+def add_own_gradients(
+    out: Any,
+    rows: Indices,
+    beta: float,
+    x: Any,
+    labels: Indices,
+    scales: Any,
+    weights: Any,
+    layers: Indices,
+) -> bool:
+    """The same, where `weights` has a row for each client."""
+    batch = len(x) // len(rows)
+    for i in range(len(rows)):
+        lo, hi = i * batch, (i + 1) * batch
+        own = x[lo:hi], labels[lo:hi], scales[lo:hi], weights[i]
+        if not add_gradients(out, rows[i : i + 1], beta, *own, layers):
+            return False
+    return True
+
+
+@kernel
 def pixels(stored: Any, rows: Indices) -> Any:
     """Some rows of bytes, scaled to [0, 1]."""
     width = stored.shape[1]

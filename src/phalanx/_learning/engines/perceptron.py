@@ -44,18 +44,18 @@ class Perceptron(Layerwise):
         return torch.from_numpy(perceptron.forward(self._inputs(x), flat, self.layers))
 
     def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
-        if not at.shared or batch.soft is not None or out.stride(1) != 1:
+        if batch.soft is not None or out.stride(1) != 1:
             return super().add(out, beta, alpha, batch, at)
         return self.add_at(out, np.arange(len(out)), beta, alpha, batch, at)
 
     def add_at(
         self, out: Tensor, rows: Indices, beta: float, alpha: float, batch: Minibatch, at: Weights
     ) -> None:
-        """`add` to `out[rows]`, at shared weights and with no teacher."""
+        """`add` to `out[rows]`, with no teacher."""
         labels, scales = batch.y.numpy().ravel(), batch.weight.numpy().ravel() * np.float32(alpha)
         x, weights = self._inputs(batch.x.flatten(0, 1)), at.flat.detach().contiguous().numpy()
         given = out.numpy(), rows, float(beta), x, labels, scales, weights, self.layers
-        if not perceptron.add_gradients(*given):
+        if not (perceptron.add_gradients if at.shared else perceptron.add_own_gradients)(*given):
             raise PhalanxError(
                 f"A batch has labels from {labels.min()} to {labels.max()}, but the model has "
                 f"{self.layers[-1, 1]} classes."
