@@ -47,7 +47,7 @@ class Schema(pydantic.BaseModel):
     def __init__(self, /, **values: Any) -> None:
         fields = type(self).model_fields
         if not values.keys() <= fields.keys():
-            fields = fields | {self._spelt(key): field for key, field in fields.items()}
+            fields = fields | {self._spelling(key): field for key, field in fields.items()}
         for key in values:
             if key not in fields:
                 raise self._unknown(key)
@@ -57,7 +57,7 @@ class Schema(pydantic.BaseModel):
             raise PhalanxError(self._describe(error, values)) from None
 
     @classmethod
-    def _spelt(cls, key: str) -> str:
+    def _spelling(cls, key: str) -> str:
         """A field has an alias where its name in a spec is taken, as `name` is."""
         return cls.model_fields[key].alias or key
 
@@ -67,7 +67,7 @@ class Schema(pydantic.BaseModel):
 
     @classmethod
     def _unknown(cls, key: str) -> PhalanxError:
-        return unknown(cls._noun, key, map(cls._spelt, cls.model_fields), cls._where())
+        return unknown(cls._noun, key, map(cls._spelling, cls.model_fields), cls._where())
 
     @classmethod
     def _describe(cls, error: pydantic.ValidationError, values: Mapping[str, Any]) -> str:
@@ -167,7 +167,7 @@ class Component(Schema):
 
     @classmethod
     def _from_call(cls, call: spec.Call) -> Self:
-        names = list(map(cls._spelt, cls._parameters()))
+        names = list(map(cls._spelling, cls._parameters()))
         values = dict(zip(names, call.positional, strict=False))
         if len(call.positional) > len(names) or any(key in values for key, _ in call.named):
             takes = ", ".join(names) or "no parameters"
@@ -177,7 +177,7 @@ class Component(Schema):
     def _render(self, *, defaults: bool) -> str:
         fields = type(self).model_fields
         shown = [
-            f"{self._spelt(key)}={spec.render(getattr(self, key))}"
+            f"{self._spelling(key)}={spec.render(getattr(self, key))}"
             for key in self._parameters()
             if defaults or getattr(self, key) != fields[key].default
         ]

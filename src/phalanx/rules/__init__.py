@@ -8,6 +8,7 @@ from phalanx._updates.stack import clip_factors
 from phalanx.rules._base import Rule, Stage, Unconditional, Weighable
 from phalanx.rules._chain import Chain, chain
 from phalanx.rules._clustering import hdbscan, k_means
+from phalanx.rules._graph import GraphRule, Neighbours
 from phalanx.rules._round import Round
 from phalanx.rules._step import Selection, State, Step
 from phalanx.rules._tools import dropped, kth_magnitudes, last_layer, z_scores
@@ -15,10 +16,13 @@ from phalanx.rules._weights import heaviest, leading
 
 # isort: split
 # The methods import the names above from here, as a user's own would.
+from phalanx.rules._aflguard import AFLGuard
 from phalanx.rules._aksel import Aksel
 from phalanx.rules._alignins import AlignIns
 from phalanx.rules._arc import ARC
 from phalanx.rules._auror import Auror
+from phalanx.rules._balance import Balance, Ubar
+from phalanx.rules._bridge import Bridge
 from phalanx.rules._bucketing import Bucketing
 from phalanx.rules._bulyan import Bulyan
 from phalanx.rules._caf import CAF
@@ -26,6 +30,7 @@ from phalanx.rules._centered_clipping import CenteredClipping
 from phalanx.rules._cge import CGE
 from phalanx.rules._clip import Clip
 from phalanx.rules._clipped_clustering import ClippedClustering
+from phalanx.rules._clipped_gossip import ClippedGossip, CSPlus
 from phalanx.rules._crfl import CRFL
 from phalanx.rules._deepsight import DeepSight
 from phalanx.rules._dnc import DnC
@@ -39,9 +44,11 @@ from phalanx.rules._foolsgold import FoolsGold
 from phalanx.rules._foundation import Foundation
 from phalanx.rules._gas import GAS
 from phalanx.rules._geometric_median import GeometricMedian
+from phalanx.rules._gts import GTS
 from phalanx.rules._hadamard import Hadamard
 from phalanx.rules._huber import Huber
 from phalanx.rules._indicator import Indicator
+from phalanx.rules._ios import IOS
 from phalanx.rules._krum import Krum, MultiKrum
 from phalanx.rules._lasa import LASA
 from phalanx.rules._mars import MARS
@@ -49,6 +56,7 @@ from phalanx.rules._mean import Mean, Sum
 from phalanx.rules._medoid import Medoid
 from phalanx.rules._monna import MoNNA
 from phalanx.rules._multi_metrics import MultiMetrics
+from phalanx.rules._nna import NNA
 from phalanx.rules._nnm import NNM
 from phalanx.rules._normalize import Normalize
 from phalanx.rules._quantile_tracking import AdaptiveClip, AdaptiveZero
@@ -76,27 +84,35 @@ __all__ = [
     "FLAME",
     "FLARE",
     "GAS",
+    "GTS",
+    "IOS",
     "LASA",
     "LFR",
     "MARS",
     "MDA",
+    "NNA",
     "NNM",
     "RFLBAT",
     "RLR",
     "SMEA",
     "TIES",
+    "AFLGuard",
     "AdaptiveClip",
     "AdaptiveZero",
     "Aksel",
     "AlignIns",
     "Array",
     "Auror",
+    "Balance",
+    "Bridge",
     "Bucketing",
     "Bulyan",
+    "CSPlus",
     "CenteredClipping",
     "Chain",
     "Clip",
     "ClippedClustering",
+    "ClippedGossip",
     "DareLinear",
     "DareTies",
     "DeepSight",
@@ -110,6 +126,7 @@ __all__ = [
     "FoolsGold",
     "Foundation",
     "GeometricMedian",
+    "GraphRule",
     "Hadamard",
     "Huber",
     "Indicator",
@@ -122,6 +139,7 @@ __all__ = [
     "MoNNA",
     "MultiKrum",
     "MultiMetrics",
+    "Neighbours",
     "Normalize",
     "Phocas",
     "Quantize",
@@ -139,6 +157,7 @@ __all__ = [
     "Step",
     "Sum",
     "TrimmedMean",
+    "Ubar",
     "Unconditional",
     "WeakDP",
     "Weighable",

@@ -314,6 +314,8 @@ def chain(*links: Any) -> Chain:
     if len(stages) < len(parts) - 1:
         early = next(link for link in parts if not isinstance(link, Stage))
         raise PhalanxError(f"{early.name} is a rule, so it can only come last in a chain.")
+    if stages and "graph" in parts[-1]._needs:
+        raise PhalanxError(f"{parts[-1].name} mixes all nodes at once, so no stage goes before it.")
     _check_weighable(parts)
     return Chain(tuple(stages), parts[-1])
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 NEEDS = {
     "base": "the global model: pass base=... to aggregate, or --base FILE to the command",
+    "graph": "a graph, which only the simulator has: give it --protocol gossip",
     "layers": "the order of the layers, which `model=` gives where their names do not",
     "model": "the model: pass model=, a torch module, to aggregate or to the strategy",
     "reference": "the server's own trusted update: pass reference=... to aggregate, or "

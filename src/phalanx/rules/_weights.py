@@ -15,15 +15,17 @@ def heaviest(weights: Floats, f: int) -> float:
     return float(np.sort(weights)[::-1][:f].sum())
 
 
-def leading(weights: Floats, scores: ArrayLike, total: float) -> Floats:
+def leading(weights: Floats, scores: ArrayLike, total: float | Floats) -> Floats:
     """Of each row's weight, what is taken when `total` is gathered from the lowest score on. Ties
-    go to the lowest row. For m × n scores, it is done m times.
+    go to the lowest row. For m × n scores, it is done m times, perhaps each with its own weights
+    and total.
 
     >>> leading(np.array([2.0, 2.0, 2.0]), [9, 1, 5], 3).tolist()
     [0.0, 2.0, 1.0]
     """
     order = np.argsort(scores, axis=-1, kind="stable")
-    own, taken = weights[order], np.zeros(order.shape)
+    own = np.take_along_axis(np.broadcast_to(weights, order.shape), order, axis=-1)
+    taken = np.zeros(order.shape)
     np.put_along_axis(taken, order, (total - (own.cumsum(-1) - own)).clip(0, own), axis=-1)
     return taken
 

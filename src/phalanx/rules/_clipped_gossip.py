@@ -1,0 +1,49 @@
+"""Gossip with every neighbour's pull clipped."""
+
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveFloat
+
+from phalanx.rules import Floats, GraphRule, Neighbours
+
+
+def _clipped(near: Neighbours, radii: Floats) -> Floats:
+    far = near.distances > radii
+    return near.edges * np.divide(radii, near.distances, out=np.ones(far.shape), where=far)
+
+
+class ClippedGossip(GraphRule, name="clipped_gossip"):
+    """On a graph: gossip, with each neighbour's difference clipped to `tau` (He, Karimireddy and
+    Jaggi, 2022). With "auto", which has no proof, τ² is the weighted sum of squared distances over
+    b, once the furthest neighbours of weight b are set aside. b is that of the f heaviest edges."""
+
+    tau: Literal["auto"] | PositiveFloat = "auto"
+
+    def mix(self, near: Neighbours) -> Floats:
+        if self.tau != "auto":
+            return _clipped(near, np.array(self.tau))
+        total = (near.without_furthest() * near.distances**2).sum(axis=1, keepdims=True)
+        squares = np.divide(total, near.budget, out=total + np.inf, where=near.budget > 0)
+        return _clipped(near, np.sqrt(squares))
+
+
+class CSPlus(GraphRule, name="cs_plus"):
+    """On a graph: clip each difference to the greatest distance at which the neighbours so far off
+    weigh 2b, and step by 1 / λ_max (Gaucher, Dieuleveut and Hendrikx, 2025). It contracts if the
+    honest graph's λ₂ passes 4b."""
+
+    promise = "proven bound"
+    error_factor = 2.0
+
+    def least_degree(self, f: int) -> int:
+        return max(2 * f, 1)
+
+    def mix(self, near: Neighbours) -> Floats:
+        order = np.argsort(-near.distances, axis=1)
+        falling, weights = (
+            np.take_along_axis(own, order, 1) for own in (near.distances, near.edges)
+        )
+        reached = weights.cumsum(axis=1) >= 2 * near.budget * (1 - 1e-9)
+        radii = (falling * reached).max(axis=1, keepdims=True)
+        return near.rate * _clipped(near, radii)

@@ -1,0 +1,22 @@
+"""Iterative outlier scissors."""
+
+import numpy as np
+
+from phalanx.rules import Floats, GraphRule, Neighbours
+
+
+class IOS(GraphRule, name="ios"):
+    """On a graph: f times, drop the neighbour furthest from the weighted mean of the models that
+    are left, the node's own among them; then take that mean (Wu, Chen and Ling, 2023)."""
+
+    def least_degree(self, f: int) -> int:
+        return f + 1
+
+    def mix(self, near: Neighbours) -> Floats:
+        left, squares = near.weights.copy(), near.between()
+        for turn in range(near.f.max()):
+            # But for a constant, this is each model's squared distance from the mean.
+            far = np.where(near.present & (left > 0), np.einsum("nij,nj->ni", squares, left), -1)
+            nodes = np.flatnonzero((near.f > turn) & (far.max(axis=1) >= 0))
+            left[nodes, far[nodes].argmax(axis=1)] = 0
+        return np.asarray(left / left.sum(axis=1, keepdims=True))
