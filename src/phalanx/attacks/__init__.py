@@ -1,6 +1,7 @@
 """Attacks, and the base class for your own."""
 
 from phalanx.attacks._base import Attack, Batch
+from phalanx.attacks._graph import GraphAttack, Siege
 from phalanx.attacks._search import beats, best_scale, norm, unit
 from phalanx.attacks._steering import Move, Steering
 from phalanx.attacks._training import Training
@@ -21,6 +22,7 @@ from phalanx.attacks._byzmean import ByzMean
 from phalanx.attacks._cerberus import Cerberus
 from phalanx.attacks._chameleon import Chameleon
 from phalanx.attacks._constrain import Constrain
+from phalanx.attacks._dissensus import Dissensus, Spectral
 from phalanx.attacks._edge_case import EdgeCase
 from phalanx.attacks._fang import FangKrum, FangTrim
 from phalanx.attacks._free_rider import FreeRider
@@ -70,11 +72,13 @@ __all__ = [
     "Cerberus",
     "Chameleon",
     "Constrain",
+    "Dissensus",
     "EdgeCase",
     "FangKrum",
     "FangTrim",
     "FreeRider",
     "Gaussian",
+    "GraphAttack",
     "LabelFlip",
     "LayerCritical",
     "Lookahead",
@@ -91,9 +95,11 @@ __all__ = [
     "OneCoordinate",
     "PoisonedFL",
     "Scaling",
+    "Siege",
     "Sight",
     "SignFlip",
     "Sparse",
+    "Spectral",
     "Steering",
     "Step",
     "Tailored",

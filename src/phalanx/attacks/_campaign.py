@@ -52,6 +52,10 @@ class Campaign:
                 raise PhalanxError(f"The attack {attack.name} must define craft or corrupt.")
             if cls.retrains(attack) and "model" not in attack._needs:
                 raise PhalanxError(f"{attack.name} changes the training: add 'model' to its needs.")
+            if "graph" in attack._needs and len(attacks) > 1:
+                raise PhalanxError(
+                    f"{attack.name} forges every message, so it is joined to no other."
+                )
         return cls(tuple(attacks))
 
     @staticmethod
@@ -186,4 +190,4 @@ class Campaign:
 
 def _acts(attack: Attack) -> bool:
     hooks = "craft", "corrupt", "frozen_coordinates"
-    return any(map(attack._defines, hooks)) or Campaign.retrains(attack)
+    return any(map(attack._defines, hooks)) or Campaign.retrains(attack) or "graph" in attack._needs

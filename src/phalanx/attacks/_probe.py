@@ -7,14 +7,33 @@ from functools import cached_property
 from typing import Any
 
 from phalanx._core import seeds
+from phalanx._core.arrays import Array
 from phalanx._updates.screening import sound_rows
 from phalanx._updates.stack import Stack
 from phalanx.rules import Chain, State
 from phalanx.rules._defend import Outcome, Supplies, defend
 
 
+class Probing:
+    def result(self, stack: Stack) -> Array:
+        raise NotImplementedError
+
+    def selected(self, stack: Stack) -> list[Hashable] | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Through(Probing):
+    """Where a protocol does more than run the defence on the stack."""
+
+    function: Callable[[Stack], Array]
+
+    def result(self, stack: Stack) -> Array:
+        return self.function(stack)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Probe:
+class Probe(Probing):
     """They know neither the server's seed nor its data. The clean mean stands in for its reference
     update, and rows of their own for its root data."""
 
@@ -45,6 +64,9 @@ class Probe:
             state=copy.deepcopy(self.state),  # A careless rule may write to it.
             seed=seeds.derive(self.seed, "probe"),
         )
+
+    def result(self, stack: Stack) -> Array:
+        return self(stack).row.values()[0]
 
     def selected(self, stack: Stack) -> list[Hashable] | None:
         rule = self.defence.rule

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from phalanx._core import arrays
 from phalanx._core.arrays import Array, Indices
 from phalanx._updates.stack import Stack
-from phalanx.attacks._probe import Probe
+from phalanx.attacks._probe import Probing
 from phalanx.attacks._training import Order
 from phalanx.errors import PhalanxError
 
@@ -23,7 +23,7 @@ class Scene:
     seed: int
     index: int
     budget: int
-    defence: Probe | None = None
+    defence: "Probing | None" = None
     base: Array | None = None
     last_change: Array | None = None
     fresh_model: Callable[[], Array] | None = None

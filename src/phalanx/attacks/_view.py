@@ -10,7 +10,7 @@ from phalanx._compute.sources import Withheld
 from phalanx._core import seeds
 from phalanx._core.arrays import Array, Indices
 from phalanx._updates.stack import Stack
-from phalanx.attacks._probe import Probe
+from phalanx.attacks._probe import Probing
 from phalanx.attacks._search import best_scale, norm
 from phalanx.attacks._training import Order, Training
 from phalanx.errors import PhalanxError
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 Sight = Literal["own", "honest", "defence"]
 NEEDS = {
     "base": "the global model: pass base=... to poison",
+    "graph": "a graph, which only the simulator has: give it --protocol gossip",
     "model": "the model: pass model=, a torch module, to poison",
     "data": "the attackers' own rows: pass data=(inputs, labels) to poison",
     "root_data": "rows like the server's: pass data=(inputs, labels) to poison",
@@ -204,7 +205,7 @@ class View:
 
         It runs on frozen state, with a seed other than the server's.
         """
-        return self._defence(self._scene.attacked(vectors)).row.values()[0]
+        return self._defence.result(self._scene.attacked(vectors))
 
     def selected(self, vectors: Array) -> list[Hashable] | None:
         """The ids that the defence would then select; None unless it is a lone rule that says."""
@@ -239,7 +240,7 @@ class View:
         return self.honest.mean()
 
     @property
-    def _defence(self) -> Probe:
+    def _defence(self) -> Probing:
         self._require_sight("defence")
         assert self._scene.defence is not None
         return self._scene.defence
