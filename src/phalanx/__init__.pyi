@@ -17,6 +17,10 @@ from ._learning.objectives import Objective as Objective
 from ._learning.objectives import Regression as Regression
 from ._protocols.aggregate import Aggregation as Aggregation
 from ._protocols.aggregate import aggregate as aggregate
+from ._protocols.basgd import BASGD as BASGD
+from ._protocols.fedasync import FedAsync as FedAsync
+from ._protocols.fedbuff import FedBuff as FedBuff
+from ._protocols.gossip import Gossip as Gossip
 from ._protocols.poison import Poisoning as Poisoning
 from ._protocols.poison import poison as poison
 from ._protocols.state import Record as Record

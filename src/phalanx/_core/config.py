@@ -90,6 +90,11 @@ class Config(Schema):
     )
     attack: Any = _setting("none", "What the attackers do.", "SPEC")
     rule: Any = _setting("mean", "The defence, such as nnm+trimmed_mean.", "SPEC")
+    protocol: Any = _setting(
+        "central",
+        "Who talks to whom: central, gossip(graph='ring'), fedbuff, fedasync, basgd.",
+        "SPEC",
+    )
     rounds: int = _setting(200, "How many rounds to train, for each task.", ge=1)
 
     attack_start: int = _setting(1, "The first round in which attackers attack.", ge=1)

@@ -2,7 +2,9 @@
 
 import hashlib
 import itertools
+import statistics
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,8 @@ class Assessment:
 
     def evaluate(self, state: State) -> dict[str, Any] | None:
         """None if the model's loss is not finite."""
+        if state.nodes is not None:
+            return self._on_graph(state)
         found, outputs = self._metrics(self.test, state)
         if found is None:
             return None
@@ -51,6 +55,34 @@ class Assessment:
             shown = (name for name in own if name != "loss" or self.plan.objective.headline == name)
             found |= {f"validation_{name}": own[name] for name in shown}
         return found
+
+    def _each(self, state: State) -> list[State]:
+        """Each honest node, as if its model were the global one."""
+        assert state.nodes is not None
+        honest = np.delete(np.arange(len(state.nodes)), self.plan.attackers).tolist()
+        return [replace(state, weights=state.nodes[node], nodes=None) for node in honest]
+
+    def by_node(self, state: State, rows: Evaluation | None = None) -> list[Any]:
+        return [
+            (rows or self.test).metrics((rows or self.test).outputs(own.model))
+            for own in self._each(state)
+        ]
+
+    def _on_graph(self, state: State) -> dict[str, Any] | None:
+        """The mean model can be good while every node is bad, so each is measured."""
+        (name, rises), found = self.plan.objective._ranking(), self.by_node(state)
+        if (mean := _mean(found)) is None:
+            return None
+        gaps = [
+            float((own.weights - state.weights).double().square().sum())
+            for own in self._each(state)
+        ]
+        known = [own[name] for own in found if own[name] is not None]
+        worst = {f"worst_client_{name}": (min if rises else max)(known, default=None)}
+        own = self.validation and _mean(self.by_node(state, self.validation))
+        checked = {f"validation_{key}": value for key, value in (own or {}).items() if key == name}
+        loss = {"loss": mean.pop("loss")}
+        return mean | worst | {"consensus": statistics.fmean(gaps)} | loss | checked
 
     def correct(self, state: State) -> NDArray[np.bool_]:
         """Which test rows get their own class."""
@@ -69,11 +101,16 @@ class Assessment:
             rest = np.setdiff1d(np.arange(len(plan.data.train)), known)
             rows = np.sort(rng.permutation(rest if len(rest) else known)[:_HELD_OUT])
             own = self._on(Split(plan.data.train.x[rows], plan.data.train.y[rows]))
-        found = self._metrics(own, state)[0]
+        found = (
+            self._metrics(own, state)[0] if state.nodes is None else _mean(self.by_node(state, own))
+        )
         return found and found | {"backdoor_success": self.success(state, backdoor, own)}
 
     def success(self, state: State, trial: "Trial", rows: Evaluation | None = None) -> float | None:
         """The share of the trial's rows that get its target. By default they are the test set's."""
+        if state.nodes is not None:
+            each = [self.success(own, trial, rows) for own in self._each(state)]
+            return None if None in each else statistics.fmean(each)  # type: ignore[arg-type]
         hits = count = 0
         batches = trial.batches(rows or self.test)
         while part := list(itertools.islice(batches, _TOGETHER)):
@@ -107,6 +144,13 @@ class Assessment:
             votes = torch.zeros_like(scores) if votes is None else votes
             votes += torch.nn.functional.one_hot(scores.argmax(1), scores.shape[1])
         return votes
+
+
+def _mean(found: list[Any]) -> dict[str, Any] | None:
+    if None in found:
+        return None
+    columns = {name: [own[name] for own in found] for name in found[0]}
+    return {name: None if None in own else statistics.fmean(own) for name, own in columns.items()}
 
 
 class Trial:

@@ -17,7 +17,7 @@ from phalanx._protocols.server import Server
 from phalanx._protocols.setting import Setting, new_network
 from phalanx._protocols.state import State
 from phalanx._updates.stack import Stack
-from phalanx.attacks._probe import Probe
+from phalanx.attacks._probe import Probe, Through
 from phalanx.attacks._scene import Scene
 
 _FORESEEN = 100_000
@@ -105,23 +105,44 @@ class Attackers:
         """What the server is sent, and what the attacks measured."""
         if not self.campaign.acts(state.index):
             return state, clean, {}
-        plan, config, ids = self.plan, self.setting.config, cohort.tolist()
         attacking = self.ranks[cohort] >= 0
         if len(clean) < len(cohort):  # The excused get any row, to be replaced unread.
             clean = clean.take((np.cumsum(~attacking) - 1).clip(min=0))
-            clean.ids = ids
+            clean.ids = cohort.tolist()
+        scene = self._scene(clean, np.flatnonzero(attacking), self.ranks[cohort[attacking]], state)
+        with torch.enable_grad():
+            step = self.campaign.strike(replace(scene, train=retrain), state.attack)
+        sent = clean if step.value is None else scene.attacked(step.value)
+        return replace(state, attack=step.state), sent, dict(step.measurements)
+
+    def strike_alone(
+        self, shown: Stack, lying: int, client: int, size: int, state: State
+    ) -> tuple[State, Any]:
+        """One attacker's forgery, or None. It holds the last `lying` rows of those it is shown, and
+        the defence gets the last `size`."""
+        rows = np.arange(len(shown) - lying, len(shown))
+        scene = self._scene(shown, rows, np.full(lying, self.ranks[client]), state)
+        if (probe := scene.defence) and size < len(shown):
+            last = range(len(shown) - size, len(shown))
+            scene = replace(scene, defence=Through(lambda sent: probe.result(sent.take(last))))
+        with torch.enable_grad():
+            step = self.campaign.strike(scene, state.attack)
+        return replace(state, attack=step.state), step.value
+
+    def _scene(self, clean: Stack, rows: Indices, ranks: Indices, state: State) -> Scene:
+        plan, config = self.plan, self.setting.config
         probe = Probe(
             defence=plan.defence,
             f=plan.f,
             state=state.defence,
             seed=config.seed,
             clean=clean,
-            known=self.server.public(ids, state),
+            known=self.server.public(list(clean.ids or ()), state),
             own_rows=functools.partial(self._stand_in, state.index),
         )
-        scene = Scene(
+        return Scene(
             clean=clean,
-            rows=np.flatnonzero(attacking),
+            rows=rows,
             seed=config.seed,
             index=state.index,
             budget=plan.f,
@@ -131,14 +152,9 @@ class Attackers:
             fresh_model=lambda: new_network(plan, decoy=True)[0].first.flat,
             model=self.setting.function,
             data=functools.partial(self._data, state.index),
-            train=retrain,
             own_schedule=self.own_schedule,
-            ranks=self.ranks[cohort[attacking]].tolist(),
+            ranks=ranks.tolist(),
             classes=len(plan.data.classes),
             rate=config.attacker_lr or self.setting.clients.rate(state.index),
             server_rate=config.server_lr or 1.0,
         )
-        with torch.enable_grad():
-            step = self.campaign.strike(scene, state.attack)
-        sent = clean if step.value is None else scene.attacked(step.value)
-        return replace(state, attack=step.state), sent, dict(step.measurements)

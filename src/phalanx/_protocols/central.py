@@ -4,25 +4,34 @@ from dataclasses import replace
 from typing import Any
 
 from phalanx._core.arrays import Indices
-from phalanx._protocols.attackers import Attackers
+from phalanx._protocols.base import Protocol
+from phalanx._protocols.plan import Plan
+from phalanx._protocols.player import Player
 from phalanx._protocols.retraining import Retraining
-from phalanx._protocols.server import Server, Verdict
+from phalanx._protocols.server import Verdict
 from phalanx._protocols.setting import Setting
 from phalanx._protocols.state import Record, State
 from phalanx._updates.stack import Stack
+from phalanx.errors import PhalanxError
 
 
-class Central:
-    """A protocol is `init` and `round`. `Simulation` evaluates, records and resumes any of them."""
+class Central(Protocol, name="central"):
+    """In each round a cohort trains from the global model, and the server waits for all of it."""
 
-    def __init__(self, setting: Setting) -> None:
-        self.setting, self.server = setting, Server(setting)
-        self.attackers = Attackers(setting, self.server)
+    def _usual_f(self, plan: Plan) -> int:
+        return plan.expected
 
-    def init(self) -> State:
-        weights, counters = self.setting.network.first
-        return State(weights=weights, counters=counters, **self.setting.at_rest())
+    def _check(self, plan: Plan) -> None:
+        if name := (plan.campaign.needs | plan.defence._needs).get("graph"):
+            raise PhalanxError(f"{name} is for training on a graph: give --protocol gossip.")
+        plan.defence._check(plan.cohort, plan.f)
+        plan.campaign.check_size(plan.cohort, plan.expected)
 
+    def _start(self, setting: Setting) -> Player:
+        return Rounds(setting)
+
+
+class Rounds(Player):
     def round(self, state: State) -> tuple[State, Record]:
         setting, attackers, server = self.setting, self.attackers, self.server
 

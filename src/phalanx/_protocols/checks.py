@@ -36,11 +36,11 @@ def check_attackers(plan: "Plan") -> None:
         raise PhalanxError("f='safe' is for sampled attackers, but these are forced. Give f.")
 
 
-def check_methods(plan: "Plan", expected: int) -> None:
-    """`expected` is how many attackers a cohort holds."""
+def check_methods(plan: "Plan") -> None:
     config, byzantine = plan.config, plan.byzantine
-    plan.defence._check(plan.cohort, plan.f)
-    plan.campaign.check_size(plan.cohort, expected)
+    plan.protocol._check(plan)
+    for doubt in plan.protocol._doubts(plan):
+        warn(doubt)
     plan.campaign.check_classes(len(plan.data.classes))
     plan.objective._ranking()
     for method in plan.hooks.values():

@@ -26,6 +26,7 @@ from phalanx._learning.optimisers import Optimiser, ServerOptimiser
 from phalanx._learning.schedules import Schedule
 from phalanx._learning.start import Start
 from phalanx._protocols import checks
+from phalanx._protocols.base import Protocol
 from phalanx._protocols.budget import checked_budget
 from phalanx._protocols.noising import Noising
 from phalanx.attacks._campaign import Campaign, Window
@@ -54,6 +55,7 @@ class Plan:
         self.data = data
         self.partition = as_partition(config.partition)
         self.objective = resolve(Objective, config.objective)
+        self.protocol = resolve(Protocol, config.protocol)
         self.defence = as_chain(config.rule)
         window = Window(config.attack_start, config.attack_stop, config.attack_every)
         self.campaign = Campaign(Campaign.of(config.attack).attacks, window)
@@ -74,12 +76,15 @@ class Plan:
         self.byzantine = usual if config.byzantine is None else config.byzantine
         self.config = config
         checks.check_attackers(self)
-        expected = config.forced or -(-self.byzantine * self.cohort // self.clients)
+        self.expected = config.forced or -(-self.byzantine * self.cohort // self.clients)
+        """How many attackers a cohort holds."""
+        order = seeds.stream(config.seed, "attackers").permutation(self.clients)
+        self.attackers: Indices = np.sort(order[order != self.defence._trusted][: self.byzantine])
         if config.f == "safe":
             sizes = self.clients, self.byzantine, self.cohort, self.rounds
             self.f = checked_budget(self.defence, *sizes)
         else:
-            self.f = expected if config.f is None else config.f
+            self.f = self.protocol._usual_f(self) if config.f is None else config.f
         self.config = config.but(
             clients=self.clients,
             per_round=self.cohort,
@@ -94,6 +99,7 @@ class Plan:
             server_optimizer=self.server_optimiser,
             compression=compression,
             privacy=mechanism,
+            protocol=self.protocol,
             model=self.model,
             schedule=self.schedule,
             init=self.init,
@@ -104,7 +110,7 @@ class Plan:
             server_lr=config.server_lr or self.server_optimiser.usual_rate,
             eval_every=config.eval_every or max(1, config.rounds // 10),
         )
-        checks.check_methods(self, expected)
+        checks.check_methods(self)
         heads = self.sequencing.heads(len(data.classes), config.seed) if self.sequencing else None
         if heads is not None:
             if self.campaign.backdoor:
@@ -113,8 +119,6 @@ class Plan:
                     "backdoor's success means little. Use the scenario 'class' or 'domain'."
                 )
             self.objective = self.objective._with_heads(heads)
-        order = seeds.stream(config.seed, "attackers").permutation(self.clients)
-        self.attackers: Indices = np.sort(order[order != self.defence._trusted][: self.byzantine])
         self.attacked = self.campaign.timetable(self.rounds)
         """The rounds, from 0, in which an attack acts."""
         self.rare = self.campaign.choose_rare(data, config.seed)

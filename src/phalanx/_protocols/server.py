@@ -38,6 +38,10 @@ class Verdict:
         return dict.fromkeys(self.influence or (), 0.0) if self.nobody else self.influence
 
 
+def median_counters(counters: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: own.long().median(dim=0).values.to(own.dtype) for name, own in counters.items()}
+
+
 class Server:
     def __init__(self, setting: Setting) -> None:
         self.setting, self.plan, self.config = setting, setting.plan, setting.config
@@ -119,7 +123,7 @@ class Server:
             reduce = functools.partial(self._reduce, state)
             now = replace(now, weights=now.weights._replace(flat=weights), reduce=reduce)
             weights, change = method.after_aggregation(verdict.sound, shares, change, now)
-        medians = {k: own.long().median(dim=0).values.to(own.dtype) for k, own in counters.items()}
+        medians = median_counters(counters)
         if self.plan.noising is not None:  # They take no noise, and would tell of the data.
             medians = state.counters
         return replace(

@@ -13,7 +13,6 @@ from torch import Tensor
 from phalanx._core.arrays import Indices
 from phalanx._core.state import NewerFormatError
 from phalanx._protocols.assessment import Assessment, Trial
-from phalanx._protocols.central import Central
 from phalanx._protocols.plan import Plan
 from phalanx._protocols.setting import Setting
 from phalanx._protocols.state import Record, State
@@ -42,7 +41,7 @@ class Simulation:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.config, self.setting = plan, plan.config, Setting(plan)
-        self.protocol = Central(self.setting)
+        self.protocol = plan.protocol._start(self.setting)
         self.state, self.log = self.protocol.init(), Log()
         self.assessment = Assessment(self.setting)
 

@@ -21,6 +21,8 @@ class State:
     """How many rounds are done."""
     weights: Tensor
     counters: dict[str, Tensor]
+    nodes: Tensor | None = None
+    """On a graph, each client's own weights. `weights` is then the honest ones' mean."""
     last_change: Tensor | None = None
     momenta: Momenta | None
     root_momenta: Momenta | None
@@ -30,7 +32,7 @@ class State:
     defence: dict[str, Any] | None = None
     attack: dict[str, Any] | None = None
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """What each method with hooks keeps, by its setting."""
+    """What the protocol and each method with hooks keep, by their settings."""
     flagged: list[int] = field(default_factory=list)
     """The clients that a stage has left out for good."""
     flagged_in: int = 0
@@ -47,7 +49,8 @@ class Record:
     round: int
     """Counted from 1."""
     updates: Stack
-    """What the server was sent, attackers' rows included. Its `ids` are the cohort."""
+    """What the server was sent, attackers' rows included. Its `ids` are the cohort. On a graph,
+    it is what the nodes' training changed, since each victim is sent something else."""
     byzantine: list[int]
     """The ids of the attackers in the cohort."""
     aggregate: Array | None = None
