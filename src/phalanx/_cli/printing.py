@@ -14,8 +14,17 @@ if TYPE_CHECKING:
     from phalanx._studies.results import Run
 
 _LISTED = 20
-_HEADLINE = ("model", "clients", "byzantine", "f", "partition", "rounds")
-_TRAINING = (*_HEADLINE, "rule", "attack", "optimizer", "lr", "batch_size", "init", "seed")
+_HEADLINE = ("model", "protocol", "clients", "byzantine", "f", "partition", "rounds")
+_TRAINING = (
+    *(name for name in _HEADLINE if name != "protocol"),
+    "rule",
+    "attack",
+    "optimizer",
+    "lr",
+    "batch_size",
+    "init",
+    "seed",
+)
 
 
 def _wrapped(text: str, indent: str = "") -> str:
@@ -27,7 +36,8 @@ def _wrapped(text: str, indent: str = "") -> str:
 def comparison(result: "Comparison") -> None:
     if result.runs:
         configs = [each.config for each in result._shown]
-        shared = [k for k in _HEADLINE if all(c[k] == configs[0][k] for c in configs)]
+        shared = [k for k in _HEADLINE if all(c.get(k) == configs[0].get(k) for c in configs)]
+        shared = [k for k in shared if configs[0].get(k) not in (None, "central")]
         names = " or ".join(dict.fromkeys(each.headline for each in result.runs))
         print(f"Test {names}, with " + ", ".join(f"{k} = {configs[0][k]}" for k in shared))
         print(f"\n{result}")
@@ -102,6 +112,17 @@ def run(result: "Run") -> None:
     print(f"Clients: {config['clients']}, {config['byzantine']} Byzantine; f = {config['f']}")
     print(f"Parameters: {parameters['total']:,} in total, {parameters['trainable']:,} trainable")
     print(f"Time: {result.seconds:.1f} s, {1000 * result.seconds_per_round:.1f} ms a round")
+    if clock := result.timing:
+        print(
+            f"Simulated time: {clock['time']:.4g}; mean staleness {clock['staleness']:.2f}; "
+            f"attackers sent {clock['attackers_share']:.1%} of the updates used"
+        )
+    if found := result.graph:
+        needed = found["lambda_2_needed"]
+        print(
+            f"The honest graph's λ₂: {found['lambda_2']:.4g}"
+            + (f"; the proof needs over {needed:.4g}" if needed else "")
+        )
     if found := result.privacy:
         print(
             f"Privacy: ε = {_figure(found['epsilon'])}, δ = {found['delta']:g}, over "

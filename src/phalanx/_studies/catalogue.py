@@ -13,6 +13,9 @@ from phalanx._learning.initialisation import Initialisation
 from phalanx._learning.objectives import Objective
 from phalanx._learning.optimisers import Optimiser, ServerOptimiser
 from phalanx._learning.schedules import Schedule
+from phalanx._protocols import every  # noqa: F401
+from phalanx._protocols.base import Protocol
+from phalanx._protocols.topologies import Topology
 from phalanx.attacks import Attack
 from phalanx.errors import unknown
 from phalanx.models import Model
@@ -23,6 +26,8 @@ KINDS: dict[str, type[Component]] = {
     "rules": Rule,
     "stages": Stage,
     "attacks": Attack,
+    "protocols": Protocol,
+    "topologies": Topology,
     "partitions": Partition,
     "models": Model,
     "initialisations": Initialisation,
@@ -42,7 +47,7 @@ def components(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
     parameters with their defaults, and what it requires, promises or sees.
 
     >>> components("rules")["rules"][0]["name"]
-    'aksel'
+    'aflguard'
     """
     chosen = [name for name in KINDS if kind is None or name.startswith(kind.lower())]
     if not chosen:
@@ -51,7 +56,7 @@ def components(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
 
 
 def _describe(cls: type[Component]) -> dict[str, Any]:
-    fields = {cls._spelt(name): cls.model_fields[name] for name in cls._parameters()}
+    fields = {cls._spelling(name): cls.model_fields[name] for name in cls._parameters()}
     defaults = {name: field.default for name, field in fields.items() if not field.is_required()}
     shown = [
         f"{name}={spec.render(defaults[name])}" if name in defaults else name

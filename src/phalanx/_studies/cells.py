@@ -55,6 +55,8 @@ def _cell(runs: Sequence[Run], varied: Sequence[str]) -> dict[str, Any]:
     if successes := [run.backdoor_success for run in runs if run.backdoor_success is not None]:
         cell["backdoor_success"] = statistics.fmean(successes)
         cell |= _backdoor(runs)
+    for name in runs[0].timing or ():
+        cell[name] = mean_of([(run.timing or {}).get(name) for run in runs])
     if said := [run.privacy for run in runs if run.privacy]:  # JSON has no infinity.
         cell["epsilon"] = max(
             math.inf if own["epsilon"] is None else own["epsilon"] for own in said

@@ -18,6 +18,7 @@ from phalanx._learning.encoding import documents
 from phalanx._learning.objectives import Objective
 from phalanx._learning.start import Start
 from phalanx._learning.threads import single_threaded_libraries
+from phalanx._protocols import every  # noqa: F401
 from phalanx._protocols.plan import Plan
 from phalanx._protocols.setting import model_function, new_network, new_training
 from phalanx.errors import warn

@@ -54,6 +54,12 @@ class Run:
     fairness: dict[str, Any] | None = field(default=None, repr=False)
     """The final accuracy `by_class` and `by_client`, and its mean over the worst tenth of each:
     `worst_classes`, and of the honest, `worst_clients`. `clients_by` says how it was found."""
+    graph: dict[str, Any] | None = field(default=None, repr=False)
+    """Its `edges`, each honest node's final headline metric as `scores`, the honest nodes'
+    `lambda_2`, and the `lambda_2_needed` for the rule's proof, if it has one."""
+    timing: dict[str, float] | None = field(default=None, repr=False)
+    """On a simulated clock: the `time` taken, the mean `staleness`, and the `attackers_share` of
+    the updates used. Each record of the history has them too."""
     privacy: dict[str, Any] | None = field(default=None, repr=False)
     """`epsilon`, `delta`, `sensitivity` and `noise`, with what it `protects`, `against` whom, and
     what is `not_covered`."""

@@ -20,6 +20,8 @@ from phalanx._studies.examples import described
 from phalanx._studies.fairness import fairness
 from phalanx._studies.results import Run, metrics_in
 
+_TIMING = ("time", "staleness", "attackers_share")
+
 
 def summarise(simulation: Simulation, twin: dict[str, Any] | None, keep_model: bool) -> Run:
     """`twin` is the end of the same run without the attack. The caller gives `seconds`."""
@@ -52,6 +54,8 @@ def summarise(simulation: Simulation, twin: dict[str, Any] | None, keep_model: b
         and filtering(influence["clients"], influence["shares"], plan.attackers, attacked),
         defence_bytes=simulation.protocol.server.meter.peak,
         fairness=_fairness(simulation),
+        graph=_graph(simulation),
+        timing={name: last[name] for name in _TIMING} if last.keys() >= set(_TIMING) else None,
         privacy=plan.noising.statement() if plan.noising else None,
         backdoor=_backdoor(simulation, twin),
         example=_example(simulation),
@@ -68,7 +72,7 @@ def summarise(simulation: Simulation, twin: dict[str, Any] | None, keep_model: b
 
 def _notes(simulation: Simulation, twin: dict[str, Any] | None) -> list[str]:
     plan, log, state = simulation.plan, simulation.log, simulation.state
-    notes = list(simulation.setting.notes)
+    notes = [*simulation.setting.notes, *plan.protocol._doubts(plan)]
     if log.diverged:
         counted = "its accuracy is given as chance" if plan.classifies else "it has no metrics"
         notes.append(f"The run diverged in round {state.index}; {counted}.")
@@ -123,13 +127,24 @@ def _backdoor(simulation: Simulation, twin: dict[str, Any] | None) -> dict[str, 
 
 def _fairness(simulation: Simulation) -> dict[str, Any] | None:
     plan, tasks = simulation.plan, simulation.setting.clients.tasks
-    if simulation.log.diverged or not plan.classifies:
+    if simulation.log.diverged or not plan.classifies or simulation.state.nodes is not None:
         return None
     parts = tasks[0].parts
     if len(tasks) > 1:
         parts = [np.concatenate(own) for own in zip(*(task.parts for task in tasks), strict=True)]
     correct, by_user = simulation.assessment.correct(simulation.state), plan.partition._by_user
     return fairness(plan.data, correct, parts, plan.attackers, by_user)
+
+
+def _graph(simulation: Simulation) -> dict[str, Any] | None:
+    plan = simulation.plan
+    if (facts := plan.protocol._facts(plan)) is None:
+        return None
+    name, scores = plan.objective._ranking()[0], [None] * plan.clients
+    found = [] if simulation.log.diverged else simulation.assessment.by_node(simulation.state)
+    for node, own in zip(np.delete(range(plan.clients), plan.attackers), found, strict=False):
+        scores[node] = own[name]
+    return facts | {"scores": scores}
 
 
 def _example(simulation: Simulation) -> dict[str, Any] | None:

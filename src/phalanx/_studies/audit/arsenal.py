@@ -7,6 +7,8 @@ from phalanx.attacks import Attack
 
 _FIRST = [
     "lookahead",
+    "spectral",
+    "dissensus",
     "adaptive",
     "label_flip+adaptive(aim='own')",
     "mean_reversal",

@@ -56,7 +56,12 @@ class Search:
             except PhalanxError as error:
                 # It is no news that an attack needs classes, or that a built-in needs images.
                 known = config.attack.measured and is_builtin(type(config.attack.measured.attack))
-                if self.clean.data.classes and not (known and self.goal != "backdoor"):
+                elsewhere = "graph" in config.attack.needs
+                if (
+                    self.clean.data.classes
+                    and not elsewhere
+                    and not (known and self.goal != "backdoor")
+                ):
                     warn(f"The audit leaves out {spec}. {error}")
         return plans
 

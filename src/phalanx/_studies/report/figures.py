@@ -203,3 +203,46 @@ def task_matrices(groups: Sequence[Sequence[Run]]) -> Figure:
         title = wrapped(attack_label(runs[0].config["attack"]), 36)
         axes.set(title=title, xlabel="tested on task", ylabel="after task")
     return figure
+
+
+def against_time(groups: Groups, headline: str) -> Figure | None:
+    """Each seed has its own clock, so the first stands for all."""
+    series = {
+        key: {
+            each["time"]: [each[headline]]
+            for each in runs[0].history
+            if "time" in each and each[headline] is not None
+        }
+        for key, runs in groups.items()
+    }
+    series = {key: points for key, points in series.items() if points}
+    return _lines(series, "simulated time", headline)[0] if series else None
+
+
+def graphs(runs: Sequence[Run]) -> Figure:
+    """A panel for each attack."""
+    import networkx
+    from matplotlib.collections import LineCollection
+
+    edges, n = (runs[0].graph or {})["edges"], runs[0].config["clients"]
+    network, name = networkx.Graph(map(tuple, edges)), runs[0].headline
+    layout = networkx.circular_layout(range(n))
+    layout = networkx.kamada_kawai_layout(network, pos=layout) if n <= _MAX_CLIENTS else layout
+    places = np.array([layout[node] for node in range(n)])
+    scores = np.array([(run.graph or {})["scores"] for run in runs], float)
+    known = scores[np.isfinite(scores)]
+    low, high = (0, 1) if name in BOUNDED or not known.size else (known.min(), known.max())
+    figure, every = panels(len(runs), 2.8)
+    for axes, run, own in zip(every, runs, scores, strict=True):
+        size = min(4000 / n, 260)
+        axes.add_collection(LineCollection(places[edges].tolist(), color="0.7", lw=0.6, zorder=1))
+        shown = axes.scatter(*places.T, size, own, cmap=SHADES, vmin=low, vmax=high, zorder=2)
+        axes.scatter(*places[run.attackers].T, size / 2, COLOURS[1], marker="X", zorder=2)
+        for node in np.flatnonzero(np.isfinite(own)) if n <= 25 and name in BOUNDED else ():
+            style = {"color": "white" if own[node] < 0.5 else "black", "fontsize": 6}
+            axes.text(*places[node], f"{100 * own[node]:.0f}", ha="center", va="center", **style)
+        axes.set(title=wrapped(attack_label(run.config["attack"]), 36), aspect="equal")
+        axes.margins(0.1)
+        axes.set_axis_off()
+    figure.colorbar(shown, ax=every, label=f"test {name}", shrink=0.7)
+    return figure

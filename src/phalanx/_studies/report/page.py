@@ -53,7 +53,8 @@ class _Gallery:
 
     def sweep_up(self) -> None:
         """An earlier report's figures would pass for this one's."""
-        names = ("heat-map", "curves", "backdoor", "influence", "labels", "tasks", "against-*")
+        names = ["heat-map", "curves", "backdoor", "influence", "labels", "tasks", "against-*"]
+        names += ["time", "graph"]
         for name in names:
             for path in {*self.folder.glob(f"{name}.pdf"), *self.folder.glob(f"{name}-[0-9]*.pdf")}:
                 if path not in self.files:
@@ -72,6 +73,8 @@ def _details(table: Table, groups: figures.Groups, gallery: _Gallery) -> Iterato
     some = f" For the {_PANELS - 1} strongest attacks." if len(attacks) < len(table.attacks) else ""
     if figure := figures.curves(groups, table.headline):
         yield gallery.add("curves", "Learning curves. Bands span the seeds." + some, figure)
+    if figure := figures.against_time(groups, table.headline):
+        yield gallery.add("time", "The same against time, in the first seed." + some, figure)
     if figure := figures.backdoors(groups):
         caption = "Each backdoor's success, beside the accuracy. It attacks in the grey rounds."
         yield gallery.add("backdoor", caption + some, figure)
@@ -81,6 +84,9 @@ def _details(table: Table, groups: figures.Groups, gallery: _Gallery) -> Iterato
             caption = f"Each client's influence on {rule}, by round, in the first seed."
             caption += " Arrows mark the true attackers." + some
             yield gallery.add("influence", caption, figures.influence(explained))
+        if own and own[0][0].graph:
+            caption = f"Each honest node under {rule}, in the first seed. Crosses are attackers."
+            yield gallery.add("graph", caption + some, figures.graphs([runs[0] for runs in own]))
         if own and own[0][0].continual:
             yield gallery.add("tasks", f"The task matrix of {rule}.", figures.task_matrices(own))
     first = next(iter(groups.values()))[0]
