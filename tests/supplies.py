@@ -17,6 +17,14 @@ _LIGHT = {
 }
 
 
+def central():
+    """`components()`, without those that need a graph. `test_gossip.py` covers these."""
+    return {
+        kind: [entry for entry in entries if "graph" not in entry.get("needs", ())]
+        for kind, entries in phalanx.components().items()
+    }
+
+
 def light(name):
     """A spec for which the method's defaults would take long."""
     own = _LIGHT.get(name.removeprefix("copy_"))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from supplies import central
 
 import phalanx
 from phalanx import PhalanxWarning, aggregate
@@ -12,7 +13,7 @@ SHAPES = {"q": (7, 5), "v": (4, 9)}
 NEEDLESS = [
     entry["name"] + "+mean" * (kind == "stages")
     for kind in ("rules", "stages")
-    for entry in phalanx.components(kind)[kind]
+    for entry in central()[kind]
     if not {"model", "base"} & set(entry.get("needs", ())) and entry["name"] != "auror"
 ]
 """auror needs the order of the layers, and so the model."""

@@ -5,7 +5,7 @@ import oracles
 import pytest
 import torch
 from numpy.linalg import norm
-from supplies import convolutional, images, light
+from supplies import central, convolutional, images, light
 
 import phalanx
 from phalanx import PhalanxError, PhalanxWarning, aggregate, poison
@@ -15,7 +15,7 @@ X = np.random.default_rng(0).normal(0.2, 1, size=(25, 40))
 BAD = [3, 7, 8, 15, 22]
 HONEST = np.delete(X, BAD, axis=0)
 MU, SIGMA = HONEST.mean(axis=0), HONEST.std(axis=0)
-NAMED = [entry["name"] for entry in phalanx.components("attacks")["attacks"]]
+NAMED = [entry["name"] for entry in central()["attacks"]]
 DEEP = ["a3fl", "chameleon", "three_dfed"]
 """These need layers, which the model of `needs` lacks. `altermin` works only in a run."""
 SPECS = [name for name in NAMED if name not in (*DEEP, "altermin")]

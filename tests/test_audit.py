@@ -6,6 +6,7 @@ import statistics
 
 import numpy as np
 import pytest
+from supplies import central
 
 import phalanx
 from phalanx._studies.audit import contract, kappa
@@ -17,7 +18,7 @@ SMALL = {"data": (X, Y), "model": "linear", "rounds": 20, "clients": 10}
 QUICK = SMALL | {"rounds": 5, "budget": 2, "confirm": 0}
 ROBUST = [
     entry["name"]
-    for entry in phalanx.components("rules")["rules"]
+    for entry in central()["rules"]
     if entry["promise"] in ("proven bound", "bounded shift")
 ]
 
@@ -113,7 +114,7 @@ def test_the_findings_can_be_repeated(cli, tmp_path):
 def test_the_default_budget_covers_every_attack_and_drops_weak_variants_early():
     found = phalanx.audit(**SMALL, rule="median", confirm=0)
     whole = {cell["attack"] for cell in found.comparison.cells}
-    left = {entry["name"] for entry in phalanx.components("attacks")["attacks"]} - whole
+    left = {entry["name"] for entry in central()["attacks"]} - whole
     slow = "a3fl altermin cerberus chameleon constrain iba layer_critical pgd three_dfed"
     assert left == {*slow.split(), "blended"}  # That one is for images.
     dropped = [each for each in found.tried if each["dropped"]]

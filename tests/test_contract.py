@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.linalg import norm
-from supplies import light, supplies
+from supplies import central, light, supplies
 
 import phalanx
 from phalanx import PhalanxError, aggregate
 from phalanx._learning.threads import single_threaded_libraries
 
-FOUND = phalanx.components()
+FOUND = central()
 SPECS = [light(entry["name"]) for entry in FOUND["rules"]]
 SPECS += [
     f"{stage['name']}+{rule}"

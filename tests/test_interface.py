@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from supplies import convolutional, images, light, supplies
+from supplies import central, convolutional, images, light, supplies
 
 import phalanx
 from phalanx import PhalanxError, Stack, aggregate, rules
@@ -18,7 +18,7 @@ from phalanx._core.component import builtins
 from phalanx.rules import Rule, Selection, Stage, Step
 
 pytestmark = pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
-FOUND = phalanx.components()
+FOUND = central()
 METHODS = {cls.name: cls for cls in builtins() if cls._family in ("rule", "attack")}
 X = np.random.default_rng(0).normal(1, 1, size=(11, 50))
 WHOLE_ROWS = ["centered_clipping", "foolsgold", "fldetector", "hadamard", "alignins", "auror"]

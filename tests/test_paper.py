@@ -85,6 +85,7 @@ def test_every_component_that_names_a_paper_has_its_entry():
         "stages": "rule",
         "initialisations": "init",
         "tasks": "tasks",
+        "topologies": "graph",
         "privacy": "privacy",
         "continual": "continual",
     }

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from supplies import light
+from supplies import central, light
 
 import phalanx
 from phalanx._learning.sampling import Sampler
@@ -84,7 +84,7 @@ def test_the_mean_falls_and_the_median_stands_on_fashion_mnist(fashion):
 @pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
 @pytest.mark.parametrize("kind", ["rules", "stages"])
 def test_every_rule_and_stage_trains(kind):
-    for entry in phalanx.components(kind)[kind]:
+    for entry in central()[kind]:
         rule = light(entry["name"]) + ("+mean" if kind == "stages" else "")
         rate = {"sign_vote": 0.002, "sum": 0.1}.get(rule)
         run = phalanx.run(**QUICK, byzantine=1, attack="nonfinite", rule=rule, server_lr=rate)

@@ -62,6 +62,25 @@ def test_a_killed_study_goes_on_to_the_same_table(tmp_path, sent):
     assert resumed.reused and resumed.computed and resumed.cells == phalanx.compare(**STUDY).cells
 
 
+@pytest.mark.parametrize("protocol", ["gossip(complete)", "fedbuff(3)", "fedasync", "basgd"])
+def test_a_killed_run_of_each_protocol_goes_on_to_the_same_bits(tmp_path, protocol, monkeypatch):
+    setting = QUICK | {"protocol": protocol, "rounds": 40, "byzantine": 1, "momentum": 0.5}
+    setting["rule"] = "aflguard" if protocol == "fedasync" else "median"
+    killed = f"""if 1:
+        import os, phalanx
+        from phalanx._protocols.simulation import Simulation
+        step = Simulation.step
+        Simulation.step = lambda it: os.kill(os.getpid(), 9) if it.state.index == 25 else step(it)
+        phalanx.run(**{setting}, out={str(tmp_path)!r})"""
+    environment = os.environ | {"PHALANX_CHECKPOINT_SECONDS": "0"}
+    assert subprocess.run([sys.executable, "-c", killed], env=environment).returncode == -9
+    expected, step, steps = phalanx.run(**setting), Simulation.step, []
+    monkeypatch.setattr(Simulation, "step", lambda own: steps.append(0) or step(own))
+    resumed = phalanx.run(**setting, out=tmp_path)
+    assert len(steps) == 15 and resumed.history == expected.history
+    assert resumed.model[1].weight.equal(expected.model[1].weight)
+
+
 def test_two_processes_share_the_work(tmp_path):
     found = [json.loads(p.communicate()[0]) for p in [start(tmp_path), start(tmp_path)]]
     assert found[0]["cells"] == found[1]["cells"]
@@ -80,6 +99,11 @@ def test_two_processes_share_the_work(tmp_path):
         {"privacy": "gaussian(noise=0.1)", "rule": "median", "attack": "adaptive"},
         {"compression": "top_k", "server_optimizer": "yogi", "attack": "alie"},
         {"model": lambda: nn.Sequential(nn.Flatten(), nn.Linear(784, 10), nn.BatchNorm1d(10))},
+        {"protocol": "gossip(complete)", "rule": "centered_clipping", "attack": "mimic"},
+        {"protocol": "gossip(scatter=0.1)", "rule": "gts", "attack": "spectral", "momentum": 0.9},
+        {"protocol": "fedbuff(3, slowness=1)", "attack": "adaptive", "server_optimizer": "adam"},
+        {"protocol": "fedasync(speed=3)", "rule": "aflguard(every=4)", "momentum": 0.9},
+        {"protocol": "basgd(patience=0.5)", "attack": "alie", "local_epochs": 1},
     ],
 )
 def test_a_run_resumes_from_its_checkpoint_to_the_same_bits(tmp_path, monkeypatch, extra):
@@ -201,6 +225,9 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_table(tmp_path):
         assert isinstance(client, distributed.Client)
         assert all("//127.0.0.1:" in address for address in client.nthreads())
         spread = phalanx.compare(**setting, scheduler=client.scheduler.address)
+        others = QUICK | {"protocol": ["gossip(complete)", "fedbuff(3)", "basgd"]}
+        there, here = phalanx.compare(**others, scheduler=client), phalanx.compare(**others)
+    assert len(here.runs) > 3 and [r.history for r in there.runs] == [r.history for r in here.runs]
     assert marker.exists() and not spread.failed
     assert [r.history for r in spread.runs] == [r.history for r in phalanx.compare(**setting).runs]
 

@@ -12,14 +12,14 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from supplies import light
+from supplies import central, light
 
 import phalanx
 
 N, F, ROUNDS = 11, 2, 12
 RULES = [
     light(entry["name"])
-    for entry in phalanx.components()["rules"]
+    for entry in central()["rules"]
     if phalanx.chain(entry["name"]).rule.promise != "none"
 ]
 each = pytest.mark.parametrize(

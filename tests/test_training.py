@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from supplies import light
+from supplies import central, light
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector as vector
@@ -130,7 +130,7 @@ def test_continual_metrics():
 @pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
 @pytest.mark.parametrize("method", ["finetune", "ewc", "lwf", "replay", "cfed(server=True)"])
 def test_every_attack_and_defence_works_with_every_method(method):
-    found = phalanx.components()
+    found = central()
     rules = [light(e["name"]) for e in found["rules"]]
     rules += [f"{e['name']}+median" for e in found["stages"]]
     for_images = ("a3fl", "blended", "cerberus", "iba", "three_dfed")

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from supplies import light, supplies
+from supplies import central, light, supplies
 
 import phalanx
 from phalanx import stats
@@ -15,7 +15,7 @@ pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
 ]
-FOUND = phalanx.components()
+FOUND = central()
 X = torch.tensor(np.random.default_rng(0).normal(1, 1, size=(15, 5000))).float()
 
 

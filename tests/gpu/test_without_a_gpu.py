@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from supplies import convolutional, images, light, supplies
+from supplies import central, convolutional, images, light, supplies
 from torch.overrides import TorchFunctionMode
 
 import phalanx
@@ -22,7 +22,7 @@ from phalanx._core import arrays
 from phalanx._learning import residence
 from phalanx.attacks._campaign import Campaign
 
-FOUND = phalanx.components()
+FOUND = central()
 RULES = [light(e["name"]) for e in FOUND["rules"]] + [
     f"{e['name']}+median" for e in FOUND["stages"]
 ]
