@@ -69,6 +69,14 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
+def test_the_list_ends_with_the_manuals_advice(cli):
+    page = (ROOT / "docs/defences.md").read_text("utf-8").split("## ")[0]
+    rows = re.findall(r"(?m)^\| ([^|]*) \| (`[^|]*) \|", page)
+    ending = [re.split(r"  +", line) for line in cli("list").out.splitlines()[-len(rows) :]]
+    assert len(rows) > 5 and ending == [[when, specs.replace("`", "")] for when, specs in rows]
+    assert all(len({str(phalanx.chain(s)) for s in specs.split(", ")}) == 3 for _, specs in ending)
+
+
 def test_the_reference_is_current():
     page = runpy.run_path(str(ROOT / "tools/reference.py"))["page"]()
     assert (ROOT / "docs/reference.md").read_text("utf-8") == page + "\n", "run: make reference"

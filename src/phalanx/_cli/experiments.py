@@ -244,7 +244,7 @@ def list_components(
     with results_only():
         plugins.load_plugins(plugin)
         found = catalogue.components(kind)
-    print_json(found) if json else printing.components(found)
+    print_json(found) if json else printing.components(found, catalogue.ADVICE)
 
 
 def register(app: typer.Typer) -> None:

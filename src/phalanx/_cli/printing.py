@@ -14,17 +14,9 @@ if TYPE_CHECKING:
     from phalanx._studies.results import Run
 
 _LISTED = 20
-_HEADLINE = ("model", "protocol", "clients", "byzantine", "f", "partition", "rounds")
-_TRAINING = (
-    *(name for name in _HEADLINE if name != "protocol"),
-    "rule",
-    "attack",
-    "optimizer",
-    "lr",
-    "batch_size",
-    "init",
-    "seed",
-)
+_FEDERATION = ("clients", "byzantine", "f", "partition", "rounds")
+_HEADLINE = ("model", "protocol", *_FEDERATION)
+_TRAINING = ("model", *_FEDERATION, "rule", "attack", "optimizer", "lr", "batch_size", "init", "seed")
 
 
 def _wrapped(text: str, indent: str = "") -> str:
@@ -195,7 +187,7 @@ def _figure(value: Any) -> str:
     return f"{value:.4f}" if value == 0 or 1e-4 <= abs(value) < 1e6 else f"{value:.4e}"
 
 
-def components(found: dict[str, list[dict[str, Any]]]) -> None:
+def components(found: dict[str, list[dict[str, Any]]], advice: dict[str, str]) -> None:
     for kind, entries in found.items():
         print(kind.replace("_", " ").capitalize())
         for item in entries:
@@ -206,6 +198,9 @@ def components(found: dict[str, list[dict[str, Any]]]) -> None:
             print(f"  {item['spec']}" + (f"  [{listed}]" if listed else ""))
             print(_wrapped(item["description"].split("\n")[0], " " * 6))
         print()
+    if "rules" in found:
+        rows = [[situation, ", ".join(specs.split())] for situation, specs in advice.items()]
+        print("\n".join(aligned([["Your situation", "Defences to try first"], *rows])))
 
 
 def merge(found: dict[str, Any]) -> None:

@@ -41,6 +41,20 @@ KINDS: dict[str, type[Component]] = {
     "continual": Method,
 }
 
+ADVICE = {
+    "The server has some clean data": "fltrust zeno lfr+trimmed_mean",
+    "It has none": "geometric_median caf nnm+trimmed_mean",
+    "Sites differ much in size": "geometric_median(weighted=True) median(weighted=True) "
+    "nnm+trimmed_mean(weighted=True)",
+    "Thousands of clients, or huge files": "median trimmed_mean cge",
+    "You fear a backdoor, or must name suspects": "multi_krum flame multi_metrics",
+    "You must state an ε": "cge trimmed_mean nnm+trimmed_mean",
+    "Clients send LoRA adapters": "multi_krum geometric_median cge",
+    "There is no server": "ios cs_plus clipped_gossip",
+    "The server cannot wait": "median geometric_median aflguard",
+}
+"""Three defences to try first in each situation. The manual gives the reasons."""
+
 
 def components(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
     """What `phalanx list --json` prints: for each kind, each component's name, description,
