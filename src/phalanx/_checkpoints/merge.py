@@ -33,8 +33,9 @@ from phalanx._updates.lora.modules import BASE, REFERENCE
 from phalanx._updates.lora.products import is_adapter
 from phalanx._updates.tree import BadUpdateError
 from phalanx.errors import PhalanxError
-from phalanx.rules._chain import Chain, as_chain
+from phalanx.rules._chain import Chain
 from phalanx.rules._defend import check_f
+from phalanx.rules._joining import as_chain
 
 log = logging.getLogger("phalanx")
 _RATIO, _GRACE = 10, 1 << 25

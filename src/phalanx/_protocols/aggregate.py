@@ -17,8 +17,9 @@ from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError, warn
 from phalanx.privacy._base import Mechanism
 from phalanx.rules import State
-from phalanx.rules._chain import Chain, as_chain
+from phalanx.rules._chain import Chain
 from phalanx.rules._defend import Outcome, check_f, defend
+from phalanx.rules._joining import as_chain
 from phalanx.rules._weights import uneven
 
 

@@ -32,7 +32,8 @@ from phalanx._protocols.noising import Noising
 from phalanx.attacks._campaign import Campaign, Window
 from phalanx.errors import PhalanxError, warn
 from phalanx.privacy._base import Mechanism
-from phalanx.rules._chain import Chain, as_chain
+from phalanx.rules._chain import Chain
+from phalanx.rules._joining import as_chain
 
 _ROOTED = {"reference", "root_data"}
 _ATTACKERS = ["attack_start", "attack_stop", "attack_every", "forced"]

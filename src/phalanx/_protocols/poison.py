@@ -21,8 +21,8 @@ from phalanx.attacks._training import Order
 from phalanx.attacks._view import NEEDS
 from phalanx.errors import PhalanxError, warn
 from phalanx.rules import Inputs, State
-from phalanx.rules._chain import as_chain
 from phalanx.rules._defend import Supplies, check_f
+from phalanx.rules._joining import as_chain
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from phalanx._studies.scores import Score
 from phalanx._studies.study import Study
 from phalanx._studies.tuned_study import TunedStudy
 from phalanx.errors import PhalanxError, warn
-from phalanx.rules._chain import as_chain
+from phalanx.rules._joining import as_chain
 
 RULES = ["mean", "median", "multi_krum", "nnm+trimmed_mean"]
 ATTACKS = ["none", "label_flip", "noise", "mean_reversal", "alie(z=1.5)"]

@@ -15,7 +15,7 @@ from phalanx._studies.request import MAX_RUNS, Request
 from phalanx._studies.scores import Score
 from phalanx._studies.study import Study
 from phalanx.errors import PhalanxError, PhalanxWarning
-from phalanx.rules._chain import as_chain
+from phalanx.rules._joining import as_chain
 
 
 @dataclass

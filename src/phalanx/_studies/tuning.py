@@ -12,7 +12,8 @@ from phalanx._data.load import SOURCES
 from phalanx._studies.results import Run
 from phalanx._studies.scores import Score
 from phalanx.errors import PhalanxError, unknown
-from phalanx.rules._chain import Chain, as_chain
+from phalanx.rules._chain import Chain
+from phalanx.rules._joining import as_chain
 
 Values = dict[str, Any]
 Ranges = dict[str, list[Any]]

@@ -14,8 +14,8 @@ from phalanx._updates.intake import NotFiniteError
 from phalanx._updates.tree import BadUpdateError, label
 from phalanx.errors import PhalanxError, TooFewUpdatesError
 from phalanx.flower._optimiser import Stepper
-from phalanx.rules._chain import as_chain
 from phalanx.rules._defend import check_f, close_state
+from phalanx.rules._joining import as_chain
 
 
 def decoded(contents: Iterable[tuple[Any, bytes]]) -> dict[Any, Array] | BadUpdateError:

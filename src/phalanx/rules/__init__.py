@@ -6,9 +6,10 @@ from phalanx._core.inputs import Inputs, Shapes
 from phalanx._updates.screening import FirstRead
 from phalanx._updates.stack import clip_factors
 from phalanx.rules._base import Rule, Stage, Unconditional, Weighable
-from phalanx.rules._chain import Chain, chain
+from phalanx.rules._chain import Chain
 from phalanx.rules._clustering import hdbscan, k_means
 from phalanx.rules._graph import GraphRule, Neighbours
+from phalanx.rules._joining import chain
 from phalanx.rules._round import Round
 from phalanx.rules._step import Selection, State, Step
 from phalanx.rules._tools import dropped, kth_magnitudes, last_layer, z_scores

@@ -2,16 +2,16 @@
 
 import functools
 import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from phalanx._core.arrays import Floats
-from phalanx._core.component import RESOLVED, check_needs, is_builtin, resolve_all, unique_names
+from phalanx._core.component import unique_names
 from phalanx._updates.screening import FirstRead
 from phalanx._updates.stack import Stack
 from phalanx.errors import PhalanxError, TooFewUpdatesError, warn
-from phalanx.rules._base import Link, Rule, Stage, Weighable, weighable
+from phalanx.rules._base import Link, Rule, Stage, Weighable
 from phalanx.rules._results import as_row, as_stack
 from phalanx.rules._round import NEEDS, Round
 from phalanx.rules._step import Selection, State, Step
@@ -269,76 +269,3 @@ def _recoded(stage: Stage, state: State | None, round: Round) -> Round:
         for row in (round._base, round._reference)
     )
     return replace(round, _base=base, _reference=reference)
-
-
-def chain(*links: Any) -> Chain:
-    """Join stages and a final rule, given as specs or objects.
-
-    >>> str(chain("nnm", phalanx.rules.TrimmedMean()))
-    'nnm+trimmed_mean'
-    """
-    parts: list[Link] = []
-    for given in links:
-        if isinstance(given, Chain):
-            parts += given._links
-        elif isinstance(given, list | tuple):
-            parts += chain(*given)._links
-        else:
-            parts += resolve_all(Link, given)
-    if not parts or not isinstance(parts[-1], Rule):
-        spec = "+".join([*map(str, parts), "median"])
-        raise PhalanxError(f"A chain must end in a rule, as {spec!r} does.")
-    stages: list[Stage] = []
-    for link in parts:
-        merging = [stage for stage in stages if not stage.keeps_clients]
-        if link.needs_ids and merging:
-            raise PhalanxError(
-                f"{link.name} needs one row for each client, with stable ids, so it cannot come "
-                f"after {merging[0].name}."
-            )
-        check_needs(link.name, link._needs, NEEDS)
-        recoding = [stage for stage in stages if stage.changes_basis]
-        if recoding and (link.remembers_vectors or {"model", "layers"} & set(link._needs)):
-            what = "runs the model" if "model" in link._needs else "reads the layers"
-            what = "remembers vectors across rounds" if link.remembers_vectors else what
-            raise PhalanxError(
-                f"{link.name} {what}, so it cannot come after {recoding[0].name}, whose columns "
-                "are new each round."
-            )
-        if isinstance(link, Stage):
-            if link.hides_clients and stages:
-                raise PhalanxError(
-                    f"{link.name} must come first: under it, no stage sees single clients."
-                )
-            stages.append(link)
-    if len(stages) < len(parts) - 1:
-        early = next(link for link in parts if not isinstance(link, Stage))
-        raise PhalanxError(f"{early.name} is a rule, so it can only come last in a chain.")
-    if stages and "graph" in parts[-1]._needs:
-        raise PhalanxError(f"{parts[-1].name} mixes all nodes at once, so no stage goes before it.")
-    _check_weighable(parts)
-    return Chain(tuple(stages), parts[-1])
-
-
-def _check_weighable(links: Sequence[Link]) -> None:
-    weighted = any(link._weighs for link in links)
-    for link in links:
-        if isinstance(link, Weighable):
-            if link._max_share and not weighted:
-                raise PhalanxError(f"max_share caps weights: give {link.name} weighted=True.")
-        elif weighted and not (isinstance(link, Stage) and link.keeps_clients):
-            raise PhalanxError(f"{link.name} has no weighted form. {weighable()}")
-
-
-def as_chain(given: Any) -> Chain:
-    """`chain`, remembering specs whose meaning cannot change."""
-    if isinstance(given, Chain):
-        return given
-    if isinstance(given, str) and given in RESOLVED:
-        known: Chain = RESOLVED[given]
-        return known
-    made = chain(given)
-    fixed = all(is_builtin(type(link)) for link in made._links)
-    if isinstance(given, str) and fixed and len(RESOLVED) < 1024:
-        RESOLVED[given] = made
-    return made
