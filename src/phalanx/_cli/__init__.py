@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import phalanx
-from phalanx._cli import experiments, files
+from phalanx._cli import columns, experiments, merging
 from phalanx.errors import PhalanxError
 
 app = typer.Typer(
@@ -21,7 +21,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 experiments.register(app)
-files.register(app)
+merging.register(app)
+columns.register(app)
 
 
 def _print_version(asked: bool) -> None:

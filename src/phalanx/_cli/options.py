@@ -19,9 +19,21 @@ Plugins = Annotated[
         "--plugin", metavar="FILE.py", help="Run a file that defines components; repeats."
     ),
 ]
+Device = Annotated[
+    str | None, typer.Option("--device", metavar="DEVICE", help="Compute on cuda or mps.")
+]
 SettingsFile = Annotated[
     Path | None, typer.Argument(metavar="[FILE.toml]", help="Settings, which flags override.")
 ]
+
+
+def file_option(text: str) -> Any:
+    return typer.Option(metavar="FILE", help=text)
+
+
+def items(given: list[str] | None) -> list[str] | None:
+    """A flag may repeat, or hold several values between commas."""
+    return [item.strip() for each in given for item in each.split(",")] if given else None
 
 
 def examples(*lines: str) -> str:

@@ -16,7 +16,17 @@ if TYPE_CHECKING:
 _LISTED = 20
 _FEDERATION = ("clients", "byzantine", "f", "partition", "rounds")
 _HEADLINE = ("model", "protocol", *_FEDERATION)
-_TRAINING = ("model", *_FEDERATION, "rule", "attack", "optimizer", "lr", "batch_size", "init", "seed")
+_TRAINING = (
+    "model",
+    *_FEDERATION,
+    "rule",
+    "attack",
+    "optimizer",
+    "lr",
+    "batch_size",
+    "init",
+    "seed",
+)
 
 
 def _wrapped(text: str, indent: str = "") -> str:
