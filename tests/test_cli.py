@@ -81,7 +81,7 @@ def test_a_rule_that_gets_no_budget_is_warned_of(cli):
 def test_list_shows_parameters_and_requirements(cli):
     assert "bulyan  [n ≥ 4f + 3" in cli("list").out
     stages = {entry["name"]: entry for entry in cli("list", "--json").json["stages"]}
-    assert stages["bucketing"]["parameters"] == {"size": 2}
+    assert stages["bucketing"]["parameters"] == {"size": 2, "weighted": False, "max_share": None}
 
 
 def test_help_shows_examples_and_loads_nothing_heavy():

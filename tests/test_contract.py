@@ -106,7 +106,8 @@ def test_proven_bounds(backend, spec):
 def test_order_weights_and_saving_change_no_bit(backend, spec, tmp_path):
     rng, states = np.random.default_rng(2), [None, None]
     ids = [*range(8), *"abcdefg"]
-    claims = dict.fromkeys(ids, 1) | {"c": 1 if phalanx.chain(spec)._takes_weights else 1e12}
+    equal = 1 / N if phalanx.chain(spec).rule.weights_multiply else 1
+    claims = dict.fromkeys(ids, equal) | ({} if phalanx.chain(spec)._takes_weights else {"c": 1e12})
     for _ in range(4):
         updates = dict(zip(ids, rng.normal(1, 1, (N, D)).round(1), strict=True))
         shuffled = {ids[i]: updates[ids[i]] for i in rng.permutation(N)}

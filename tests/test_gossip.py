@@ -306,7 +306,7 @@ def test_every_central_method_trains_or_is_refused_beforehand(protocol):
 def test_compare_draws_the_graph_and_audit_uses_it(tmp_path):
     setting = ON_GRAPH | {"byzantine": 2, "rounds": 10}
     table = phalanx.compare(**setting, rule=["mean", "ios"], attack="dissensus(9)", out=tmp_path)
-    assert table.runs[-1].accuracy > table.runs[-3].accuracy
+    assert table.runs[-1].accuracy > table.runs[0].accuracy
     assert len(list(tmp_path.glob("figures/graph*.pdf"))) == 2
     assert phalanx.load_results(tmp_path).protocol.str.startswith("gossip").all()
     found = phalanx.audit(**setting, rule="gts", budget=3, confirm=0)

@@ -23,6 +23,7 @@ METHODS = {cls.name: cls for cls in builtins() if cls._family in ("rule", "attac
 X = np.random.default_rng(0).normal(1, 1, size=(11, 50))
 WHOLE_ROWS = ["centered_clipping", "foolsgold", "fldetector", "hadamard", "alignins", "auror"]
 WHOLE_ROWS += [
+    "aflguard",
     "crfl",
     "fedseca",
     "foundation",

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import phalanx
-from phalanx._protocols.central import Central
+from phalanx._protocols.central import Rounds
 from phalanx.attacks import Attack, Step
 from phalanx.rules import Rule, Stage
 
@@ -35,7 +35,7 @@ def watching(look, needs=()):
 
 
 def test_the_round_fits_on_one_screen():
-    assert len(inspect.getsourcelines(Central.round)[0]) <= 30
+    assert len(inspect.getsourcelines(Rounds.round)[0]) <= 30
 
 
 def test_a_run_ends_when_honest_training_overflows():

@@ -133,6 +133,8 @@ def test_every_attack_and_defence_works_with_every_method(method):
     found = central()
     rules = [light(e["name"]) for e in found["rules"]]
     rules += [f"{e['name']}+median" for e in found["stages"]]
+    if "server" in method:  # It reads single updates, and so is refused there.
+        rules.remove("secure_buckets+median")
     for_images = ("a3fl", "blended", "cerberus", "iba", "three_dfed")
     attacks = [light(e["name"]) for e in found["attacks"] if e["name"] not in for_images]
     grid = [{"rule": rules, "attack": "sign_flip"}, {"rule": "median", "attack": attacks}]
