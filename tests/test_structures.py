@@ -167,11 +167,11 @@ def test_state_files(tmp_path):
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(PhalanxError, match="damaged"):
         phalanx.load_state(path)
-    safetensors.numpy.save_file(
-        {}, path, {"format": "phalanx-state", "version": "2", "tree": json.dumps({})}
-    )
-    with pytest.raises(PhalanxError, match="Upgrade"):
-        phalanx.load_state(path)
+    for version, told in ("1", "damaged"), ("3", "Upgrade"):
+        metadata = {"format": "phalanx-state", "version": version, "tree": json.dumps({})}
+        safetensors.numpy.save_file({}, path, metadata)
+        with pytest.raises(PhalanxError, match=told):
+            phalanx.load_state(path)
 
 
 def test_a_version_1_state_still_opens():

@@ -62,7 +62,7 @@ def load_state(path: str | os.PathLike[str]) -> Any:
     def decode(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
-        kind, content = next(iter(node.items()))
+        (kind, content), *_ = node.items()
         if kind == "accumulator" and content[0] in _STORABLE:
             made = object.__new__(getattr(importlib.import_module("phalanx.stats"), content[0]))
             vars(made).update(decode(content[1]))
