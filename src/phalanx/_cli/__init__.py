@@ -1,5 +1,6 @@
 """The `phalanx` command: parsing and printing only. Heavy imports wait until a command runs."""
 
+import functools
 import logging
 import sys
 import warnings
@@ -47,6 +48,12 @@ def _show_warning(message: object, *_: Any, **__: Any) -> None:
     print(f"Warning: {message}", file=sys.stderr)
 
 
+@functools.cache
+def _command() -> Any:
+    """Typer would build every command anew at each call."""
+    return typer.main.get_command(app)
+
+
 def main(arguments: list[str] | None = None) -> None:
     """A user's mistake exits with status 2 and a message, without a traceback."""
     log, handler = logging.getLogger("phalanx"), logging.StreamHandler(sys.stderr)
@@ -59,7 +66,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            app(arguments, prog_name="phalanx")
+            _command()(arguments, prog_name="phalanx")
     except PhalanxError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -20,6 +20,8 @@ _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "phalanx",
     "pdf.fonttype": 42,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "font.size": 9,
     "axes.titlesize": 9,
     "axes.spines.top": False,
@@ -65,6 +67,9 @@ def wrapped(name: object, width: int = 30) -> str:
 
 
 def rendered(figure: Figure, kind: str) -> bytes:
+    if engine := figure.get_layout_engine():  # Left in place, it costs a further drawing each time.
+        engine.execute(figure)
+        figure.set_layout_engine(None)
     content = io.BytesIO()
     undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
     figure.savefig(content, format=kind, dpi=130, metadata=undated)

@@ -41,7 +41,6 @@ class _Gallery:
 
     def add(self, name: str, caption: str, figure: Figure) -> dict[str, Any]:
         path = self.save(name, figure)
-        figure.set_layout_engine("none")  # It is laid out already.
         image = base64.b64encode(plotting.rendered(figure, "svg")).decode()
         return {
             "name": name,
@@ -171,7 +170,6 @@ def _for_a_paper(folder: Path, comparison: Comparison) -> None:
             path = next(path for path in paths if path not in written)
             for own in (path, path.with_suffix(".svg")):
                 atomic.write(own, plotting.rendered(figure, own.suffix[1:]))
-                figure.set_layout_engine("none")
                 written.add(own)
     for name, kind in itertools.product(("worst-case", "curves-*", "against-*"), ("pdf", "svg")):
         for stale in set(folder.glob(f"{name}.{kind}")) - written:
