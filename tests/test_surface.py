@@ -49,7 +49,7 @@ def members(name, cls):
 
 
 def surface():
-    for module in ("", ".rules", ".attacks", ".models", ".stats", ".flower"):
+    for module in ("", ".rules", ".attacks", ".models", ".stats", ".privacy", ".flower"):
         module = importlib.import_module(f"phalanx{module}")
         for key in module.__all__:
             name, value = f"{module.__name__}.{key}", getattr(module, key)
