@@ -14,6 +14,7 @@ PARTS = {
     "rules": "rules:main",
     "weighted": "weighted:main",
     "rounds": "rounds:main",
+    "ring": "protocols:main",
     "study": "releases:study",
     "backdoors": "backdoors:main",
     "tables": "tables:main",
@@ -33,7 +34,7 @@ PARTS = {
 def main(names: list[str]) -> None:
     if wrong := set(names) - set(PARTS):
         sys.exit(f"Unknown part {wrong.pop()!r}. Choose from: {', '.join(PARTS)}.")
-    packages = ("numpy", "torch", "numba", "byzfl", "byzpy", "flwr", "pyecsca")
+    packages = ("numpy", "torch", "numba", "byzfl", "byzpy", "flwr", "pyecsca", "scalib")
     print(f"{platform.machine()}, {os.cpu_count()} cores; ", end="")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
     for name in names or PARTS:

@@ -45,6 +45,8 @@ def growth() -> None:
                 costs.append((extra_memory(work) / MB, race({"Phalanx": work}, 3)["Phalanx"]))
             except phalanx.PhalanxError:
                 costs.append(None)
+        if costs[0] is None:  # It needs a model or a graph.
+            continue
         (memory, seconds), *larger = costs
         factors = [
             f"{c[1] / seconds:.1f}×, {c[0] / memory:.1f}×" if c else "refused" for c in larger
