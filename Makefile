@@ -9,9 +9,9 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
-# Real Flower processes.
+# Other processes (Dask, Flower, LaTeX, a browser), real data, whole studies and the manual's examples.
 test-slow: install
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # It needs a CUDA build of torch in .venv.
 gpu: install

@@ -23,6 +23,19 @@ def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PHALANX_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"shared", "fashion"} & set(getattr(item, "fixturenames", ())):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """For tests of the store, not of the report: its figures are built, but not rendered."""
+    monkeypatch.setattr("phalanx._core.plotting.rendered", lambda figure, kind: b"")
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = os.environ.get("PHALANX_TEST_DATA")

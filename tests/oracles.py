@@ -24,7 +24,8 @@ def nearest_mean(x, centre, count):
 
 
 def krum_scores(pairs, neighbors):
-    return [np.sort(np.delete(row, i))[:neighbors].sum() for i, row in enumerate(pairs)]
+    others = pairs[~np.eye(len(pairs), dtype=bool)].reshape(len(pairs), -1)
+    return list(np.sort(others)[:, :neighbors].sum(axis=1))
 
 
 def mean(x, f):

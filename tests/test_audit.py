@@ -12,6 +12,8 @@ import phalanx
 from phalanx._studies.audit import contract, kappa
 from phalanx.rules import Rule, Step
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 Y = np.arange(600) % 3
 X = (np.random.default_rng(0).normal(size=(600, 8)) + 2 * np.eye(8)[Y]).astype(np.float32)
 SMALL = {"data": (X, Y), "model": "linear", "rounds": 20, "clients": 10}

@@ -1,6 +1,7 @@
 """The manual's examples run, its links lead somewhere, and its reference is current."""
 
 import ast
+import operator
 import re
 import runpy
 import shlex
@@ -17,10 +18,14 @@ import phalanx
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- Not run.*\n)?```(python|sh|toml)\n([\s\S]*?)```")
-each = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+NAME = operator.attrgetter("name")
 
 
-@each
+@pytest.mark.parametrize(
+    "page",
+    [PAGES[0], *(pytest.param(page, marks=pytest.mark.slow) for page in PAGES[1:])],
+    ids=NAME,
+)
 def test_examples(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")
@@ -43,6 +48,7 @@ def test_examples(page, cli, tmp_path, monkeypatch):
                 assert outcome.status == 0, (words, outcome.err)
 
 
+@pytest.mark.slow
 def test_the_examples_of_the_interface_are_short_and_work(tmp_path):
     plugins = []
     for _, _, code in BLOCK.findall((ROOT / "docs/extending.md").read_text("utf-8")):
@@ -59,7 +65,7 @@ def test_the_examples_of_the_interface_are_short_and_work(tmp_path):
     assert zeno.detection["recall"] == 1 and backdoored.backdoor_success > 0.9
 
 
-@each
+@pytest.mark.parametrize("page", PAGES, ids=NAME)
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         path = page.parent / target if target else page

@@ -12,6 +12,7 @@ import pytest
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
+@pytest.mark.slow
 def test_own_model_csv_and_rule():
     command = [sys.executable, EXAMPLES / "own_model.py"]
     out = subprocess.run(command, capture_output=True, text=True, check=True).stdout

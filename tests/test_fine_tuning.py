@@ -11,6 +11,8 @@ from torch import nn
 import phalanx
 from phalanx import PhalanxError
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 peft, tokenizers, transformers = map(pytest.importorskip, ("peft", "tokenizers", "transformers"))
 WORDS = [f"w{k}" for k in range(30)]
 

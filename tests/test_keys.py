@@ -195,6 +195,8 @@ import dataclasses, enum, functools, logging, re
 import numba, pandas, phalanx, torch
 from phalanx._studies.own_code import digest
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 class Mode(enum.Enum):
     ONE = 1
 
@@ -225,6 +227,7 @@ print(found.doubt, found.value)
 """
 
 
+@pytest.mark.slow
 def test_ordinary_code_has_the_same_key_in_every_process():
     def key(seed):
         environment = os.environ | {"PYTHONHASHSEED": seed}

@@ -179,6 +179,7 @@ def files(tmp_path):
     return tmp_path / "a.ets", tmp_path / "b.npz"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("more", [[], ["--workers", "2"]])
 def test_the_command_finds_the_key_in_bands_and_on_workers(cli, files, more, monkeypatch):
     monkeypatch.setattr(_reduction, "_SUMS", 16 * 256 * 26)

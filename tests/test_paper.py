@@ -36,6 +36,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
 def test_it_all_compiles_under_pdflatex(folder, packages):
     shutil.which("pdflatex") or pytest.skip("needs pdflatex on the PATH")

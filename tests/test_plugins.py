@@ -16,6 +16,8 @@ import numpy as np
 from phalanx.rules import Rule
 from phalanx.rules import Stage
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 print("a plugin may print")
 
 class Halve(Stage, name="halve"):
@@ -49,6 +51,7 @@ def test_by_name_after_loading_a_file(cli, plugin):
     assert (out.value[0], out.influence) == (2, {0: 0, 1: 1, 2: 0})
 
 
+@pytest.mark.slow
 def test_through_an_entry_point(plugin):
     info = plugin.parent / "mine-1.0.dist-info"
     info.mkdir()

@@ -12,6 +12,8 @@ import phalanx
 from phalanx import PhalanxError, Stack, aggregate
 from phalanx.privacy import CorrelatedNoise, epsilon, noise_for
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 BOUNDS = {
     "mean": lambda n, f: 2 / n,
     "krum": lambda n, f: 2,

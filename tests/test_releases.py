@@ -15,7 +15,10 @@ from record import RELEASE, RUNS, USUAL
 import phalanx
 
 RECORDED = json.loads((RELEASE / "results.json").read_text())
-pytestmark = pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning"),
+    pytest.mark.usefixtures("undrawn"),
+]
 
 
 def to_rounding(value):

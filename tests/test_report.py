@@ -39,6 +39,7 @@ def test_names_stay_text(hostile):
     assert "<b>" not in (hostile / "table.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_browser_shows_it(hostile, tmp_path):
     browser = shutil.which("chromium") or pytest.skip("needs chromium on the PATH")
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]

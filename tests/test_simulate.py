@@ -13,6 +13,8 @@ from torch.nn.utils import parameters_to_vector as vector
 import phalanx
 from phalanx import PhalanxError
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 RNG = np.random.default_rng(0)
 Y = torch.arange(60) % 3
 X = torch.tensor(RNG.normal(size=(60, 4)), dtype=torch.float32) + F.one_hot(Y, 4)

@@ -18,6 +18,8 @@ import phalanx
 from phalanx._protocols.simulation import Simulation
 from phalanx._studies import report
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 QUICK = {"model": "linear", "rounds": 4, "clients": 5, "rule": "median", "attack": "ipm"}
 STUDY = QUICK | {"rounds": 150, "seed": [0, 1, 2, 3], "momentum": 0.5}
 COMMAND = [sys.executable, "-m", "phalanx", "compare", "--json"]
@@ -48,6 +50,7 @@ def start(folder):
     return subprocess.Popen([*COMMAND, "--out", folder], env=environment, text=True, **pipes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sent", [signal.SIGKILL, signal.SIGINT])
 def test_a_killed_study_goes_on_to_the_same_table(tmp_path, sent):
     process = start(tmp_path)
@@ -62,6 +65,7 @@ def test_a_killed_study_goes_on_to_the_same_table(tmp_path, sent):
     assert resumed.reused and resumed.computed and resumed.cells == phalanx.compare(**STUDY).cells
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", ["gossip(complete)", "fedbuff(3)", "fedasync", "basgd"])
 def test_a_killed_run_of_each_protocol_goes_on_to_the_same_bits(tmp_path, protocol, monkeypatch):
     setting = QUICK | {"protocol": protocol, "rounds": 40, "byzantine": 1, "momentum": 0.5}
@@ -81,6 +85,7 @@ def test_a_killed_run_of_each_protocol_goes_on_to_the_same_bits(tmp_path, protoc
     assert resumed.model[1].weight.equal(expected.model[1].weight)
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_work(tmp_path):
     found = [json.loads(p.communicate()[0]) for p in [start(tmp_path), start(tmp_path)]]
     assert found[0]["cells"] == found[1]["cells"]
@@ -205,6 +210,7 @@ def test_a_failing_run_is_recorded_and_the_rest_finish(cli, tmp_path):
     assert "no luck" in next(tmp_path.glob("failed/*")).read_text()
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_gives_the_same_table(tmp_path):
     distributed = pytest.importorskip("distributed")
     from phalanx._studies.cluster import connected
@@ -227,11 +233,12 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_table(tmp_path):
         spread = phalanx.compare(**setting, scheduler=client.scheduler.address)
         others = QUICK | {"protocol": ["gossip(complete)", "fedbuff(3)", "basgd"]}
         there, here = phalanx.compare(**others, scheduler=client), phalanx.compare(**others)
-    assert len(here.runs) > 3 and [r.history for r in there.runs] == [r.history for r in here.runs]
+    assert len(here.runs) == 3 and [r.history for r in there.runs] == [r.history for r in here.runs]
     assert marker.exists() and not spread.failed
     assert [r.history for r in spread.runs] == [r.history for r in phalanx.compare(**setting).runs]
 
 
+@pytest.mark.slow
 def test_a_run_that_kills_its_worker_fails_alone_and_the_workers_know_their_devices():
     pytest.importorskip("distributed")
     import dask

@@ -10,6 +10,8 @@ import phalanx
 from phalanx._protocols.simulation import Simulation
 from phalanx.attacks import BadNets
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 SETTING = {"data": images(300), "test_data": images(90, seed=1), "model": convolutional}
 SETTING |= {"clients": 7, "byzantine": 2, "rounds": 12, "eval_every": 2, "attack_start": 9}
 ATTACKS = ["none", "badnets", "blended+pgd", "ipm", "dba(start=11)", "iba(rows=8)", "edge_case"]
@@ -113,6 +115,7 @@ def test_a_failure_without_the_attack_costs_only_the_clean_figure(caplog):
     assert "without an attack failed: AssertionError" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_cluster_shares_trunks_too():
     pytest.importorskip("distributed")
     setting = SETTING | {"model": "mlp(8)", "rule": ["mean", "median"], "attack": ATTACKS[:4]}

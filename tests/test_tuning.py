@@ -15,7 +15,10 @@ X = RNG.normal(size=(600, 8)) + 1.2 * np.eye(8)[Y]
 SMALL = {"data": (X[:450], Y[:450]), "test_data": (X[450:], Y[450:]), "model": "linear"}
 SMALL |= {"clients": 7, "byzantine": 2, "rounds": 10}
 RATES = [0.003, 0.1, 1, 30]
-pytestmark = pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning"),
+    pytest.mark.usefixtures("undrawn"),
+]
 
 
 def chosen(result):
@@ -87,6 +90,7 @@ def test_the_store_keeps_the_trials_and_the_choices(cli, tmp_path):
     assert cli("report", tmp_path).out.count("worst case") == 1  # It is still one table.
 
 
+@pytest.mark.slow
 def test_a_cluster_tunes_alike():
     pytest.importorskip("distributed")
     study = SMALL | {"rule": "median", "attack": "ipm", "tune": {"lr": [0.001, 0.3]}}

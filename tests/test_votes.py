@@ -93,6 +93,7 @@ assert isinstance(row, jax.Array) and row.tolist() == [2, 3]
 """
 
 
+@pytest.mark.slow
 def test_jax_arrays_come_back_as_jax_arrays():
     """In a process of its own, since JAX's threads make later forks unsafe."""
     if importlib.util.find_spec("jax") is None:

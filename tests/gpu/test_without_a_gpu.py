@@ -32,6 +32,7 @@ ATTACKS = [light(entry["name"]) for entry in FOUND["attacks"]] + [
 ]
 
 
+@pytest.mark.slow
 def test_the_kernels_agree_with_their_oracles_in_the_interpreter():
     pytest.importorskip("triton")
     command = [sys.executable, Path(__file__).with_name("kernel_cases.py")]
@@ -39,6 +40,7 @@ def test_the_kernels_agree_with_their_oracles_in_the_interpreter():
     assert b"The kernels agree." in done.stdout, done.stderr.decode()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["moments", "pairs", "median", "meamed"])
 def test_the_kernels_compile_for_sm_90_with_64_bit_offsets(name, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
