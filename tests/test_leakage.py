@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import re
 from pathlib import Path
 
 import h5py
@@ -194,9 +195,9 @@ def test_the_command_finds_the_key_in_bands_and_on_workers(cli, files, more, mon
 
 def test_the_command_claims_no_key_from_noise(cli, files, tmp_path):
     out = cli("stats", *files, "--stat", "snr,cpa", "--plot", tmp_path / "a.svg").out
-    assert (
-        f"Key: {bytes(KEY).hex()}" in out and "rank of the true" in (tmp_path / "a.svg").read_text()
-    )
+    assert f"Key: {bytes(KEY).hex()}" in out
+    drawn = re.findall(r">([^<]*)</text>", (tmp_path / "a.svg").read_text())
+    assert {"rank of the true guess", "100"} <= set(drawn) and "$" not in "".join(drawn)
     np.save(tmp_path / "other.npy", aes(seed=1)[1])
     out = cli("stats", *files, "--stat", "cpa", "--against", tmp_path / "other.npy").out
     assert "Key: " + "??" * 16 in out and "0 of the true key's 16" in out

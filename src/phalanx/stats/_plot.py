@@ -26,6 +26,9 @@ def draw(found: Mapping[str, Any], title: str, order: int, plot: Path) -> None:
                 lines = axes.loglog(found["rank_counts"], rows.T, linewidth=0.9, marker=".")
                 whose = "true" if "true_key" in found else "final best"
                 axes.set(xlabel="traces", ylabel=f"rank of the {whose} guess", ylim=(0.8, 300))
+                for axis in axes.xaxis, axes.yaxis:  # The default labels are TeX, which is off.
+                    axis.set_major_formatter("{x:,.0f}")
+                    axis.set_minor_formatter("")
             else:
                 lines = axes.plot(rows.T, linewidth=0.8)
                 axes.set(xlabel="sample", ylabel=name)
