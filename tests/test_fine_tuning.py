@@ -147,3 +147,9 @@ def test_ones_own_language_model_must_be_causal(root):
         phalanx.run(**settings(root, model=lambda inputs: Bigram(inputs, True)))
     with pytest.raises(PhalanxError, match="logits"):
         phalanx.run(**settings(root, model="textcnn"))
+
+
+def test_a_file_without_texts_is_called_empty(root, tmp_path):
+    (tmp_path / "blank.txt").write_text("\n \n")
+    with pytest.raises(PhalanxError, match=r"blank\.txt is empty"):
+        phalanx.run(**settings(root, model=Bigram, data=tmp_path / "blank.txt"))

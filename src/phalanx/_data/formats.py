@@ -52,6 +52,8 @@ def lines(source: str, content: bytes, options: Options) -> Sheet:
     written, encoding = decode(source, content, options.encoding)
     every = [line.strip() for line in written.split("\n")]
     kept = np.flatnonzero(list(map(bool, every)))
+    if not len(kept):
+        raise PhalanxError(f"{source} is empty.")
     return Sheet(source, ["text"], [strings(every)[kept]], f"{encoding}, a text a line", kept + 1)
 
 
