@@ -204,3 +204,11 @@ def test_the_command_claims_no_key_from_noise(cli, files, tmp_path):
     assert "differs" in cli("stats", *files, "--stat", "cpa", "--key", "plaintext").err
     found = cli("stats", *files, "--stat=cpa", "--against=plaintext[3]", "--json").json
     assert found["key"] == found["true_key"] == [0x16]
+
+
+def test_the_snr_follows_the_attacked_round(cli, tmp_path):
+    (x, texts), others = aes(), aes(seed=1)[1]
+    np.savez(path := tmp_path / "a.npz", traces=x, plaintext=others, ciphertext=texts)
+    found = cli("stats", path, "--stat=snr", "--leakage=inverse_sbox", "--json").json
+    close(found["snr"], stats.snr(x, texts))
+    assert "inverse_sbox" in cli("stats", path, "--stat=snr", "--leakage=inverse_box").err

@@ -47,8 +47,14 @@ class Asked:
             raise PhalanxError("--against FIELD goes with --stat pearson, snr or cpa.")
         if self.group_by is not None and "pearson" in self.names:
             raise PhalanxError("pearson is over all rows: leave --group-by out.")
+        aes_table(self.leakage)
         if self.order != 1 and "welch_t" not in self.names:
             raise PhalanxError("--order is for --stat welch_t.")
+
+    @property
+    def text(self) -> str:
+        """What enters the attacked round."""
+        return "plaintext" if self.leakage == "sbox" else "ciphertext"
 
     @property
     def passes(self) -> int:
@@ -80,7 +86,7 @@ def summarise(source: Reduction, asked: Asked) -> Found:
             raise PhalanxError(f"{asked.against!r} holds {values.dtype} values, not numbers.")
         found["pearson"] = pearson(source.whole(), values, device=source.device)
     if "snr" in names:
-        name = _named(source, asked.group_by or asked.against, "plaintext", "--group-by")
+        name = _named(source, asked.group_by or asked.against, asked.text, "--group-by")
         labels = numbered(_fields.field(stack, name))
         stages = source.stages(SNR, labels, labels[0].size * (int(labels.max()) + 1))
         found["snr"] = np.concatenate([own.result() for *_, own in stages], axis=-1)
@@ -109,7 +115,7 @@ def _moments(source: Reduction, asked: Asked, codes: Any, groups: int) -> Found:
 def _attack(source: Reduction, asked: Asked) -> Found:
     """`cpa` is bytes × guesses: each one's peak. Without the true key, the ranks are the best's."""
     stack, table, first = source.stack, aes_table(asked.leakage), asked.leakage == "sbox"
-    text = _named(source, asked.against, "plaintext" if first else "ciphertext", "--against")
+    text = _named(source, asked.against, asked.text, "--against")
     values = _fields.as_bytes(_fields.field(stack, text), text)
     given = asked.key or (_fields.usual(stack, "key") if first else None)
     true = None if given is None else _fields.key(stack, given, text, values.shape[1])
