@@ -17,6 +17,8 @@ from phalanx._studies import report
 from phalanx._studies.first_keys import first_digest
 from phalanx._studies.own_code import digest
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 X = np.random.default_rng(0).normal(size=(60, 4)).astype(np.float32)
 QUICK = {"data": (X, X[:, 0] > 0), "rounds": 2, "clients": 5, "rule": "mean", "attack": "none"}
 
@@ -194,8 +196,6 @@ SCRIPT = """
 import dataclasses, enum, functools, logging, re
 import numba, pandas, phalanx, torch
 from phalanx._studies.own_code import digest
-
-pytestmark = pytest.mark.usefixtures("undrawn")
 
 class Mode(enum.Enum):
     ONE = 1

@@ -11,12 +11,12 @@ import pytest
 import phalanx
 from phalanx import PhalanxError, aggregate
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 SOURCE = '''
 import numpy as np
 from phalanx.rules import Rule
 from phalanx.rules import Stage
-
-pytestmark = pytest.mark.usefixtures("undrawn")
 
 print("a plugin may print")
 
