@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 
 import phalanx
 from phalanx._cli import main
@@ -21,6 +22,15 @@ collect_ignore += ["tests/formats"]
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PHALANX_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
+
+
+def pytest_collectstart():
+    torch.manual_seed(0)  # For the models that a test module builds as it is imported.
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
 
 
 @pytest.hookimpl(tryfirst=True)
