@@ -150,7 +150,7 @@ def _mean(found: list[Any]) -> dict[str, Any] | None:
     if None in found:
         return None
     columns = {name: [own[name] for own in found] for name in found[0]}
-    return {name: None if None in own else statistics.fmean(own) for name, own in columns.items()}
+    return {name: None if None in own else statistics.mean(own) for name, own in columns.items()}
 
 
 class Trial:
