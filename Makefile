@@ -9,7 +9,7 @@ demo: install
 test: install
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
-# Other processes (Dask, Flower, LaTeX, a browser), real data, whole studies and the manual's examples.
+# Other processes (Dask, Flower, LaTeX, a browser), real data, long training and the manual's examples.
 test-slow: install
 	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 

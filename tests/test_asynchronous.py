@@ -178,6 +178,7 @@ def test_what_makes_no_sense_is_refused_before_training(setting, message):
         phalanx.simulate(**SETTING | setting)
 
 
+@pytest.mark.slow
 def test_tables_and_audits_give_time(tmp_path, cli):
     setting = SETTING | {"protocol": "fedbuff(3, speed=4)", "byzantine": 1, "rule": "median"}
     table = phalanx.compare(**setting, attack="alie", out=tmp_path)

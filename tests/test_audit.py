@@ -74,6 +74,7 @@ class Boasts(phalanx.rules.Median):
         (Boasts, "proven_bound"),
     ],
 )
+@pytest.mark.slow
 def test_bad_rules_are_exposed(rule, check):
     found = phalanx.audit(rule=rule(), **QUICK)
     assert not found.checks[check] and found.faults[check]
@@ -91,6 +92,7 @@ def test_sound_rules_pass_the_checks(spec):
 @pytest.mark.parametrize(
     "spec", ["median", "trimmed_mean", "geometric_median", "krum('n-f-1')", "nnm+trimmed_mean"]
 )
+@pytest.mark.slow
 def test_kappa_lies_between_the_lower_bound_and_the_proven_one(spec):
     """No rule can do better than f / (n - 2f) (Allouah et al., 2023)."""
     chain = phalanx.chain(spec)
@@ -98,6 +100,7 @@ def test_kappa_lies_between_the_lower_bound_and_the_proven_one(spec):
     assert 3 / 5 * 0.99 <= reached <= chain.kappa(11, 3)
 
 
+@pytest.mark.slow
 def test_the_findings_can_be_repeated(cli, tmp_path):
     flags = ["--rule", "median", "--model", "linear", "--rounds", 15, "--partition", "dirichlet"]
     found = cli("audit", *flags, "--budget", 4, "--out", tmp_path, "--json").json
@@ -113,6 +116,7 @@ def test_the_findings_can_be_repeated(cli, tmp_path):
     assert "proves nothing" in cli("audit", *flags, "--budget", 2).out
 
 
+@pytest.mark.slow
 def test_the_default_budget_covers_every_attack_and_drops_weak_variants_early():
     found = phalanx.audit(**SMALL, rule="median", confirm=0)
     whole = {cell["attack"] for cell in found.comparison.cells}
@@ -124,6 +128,7 @@ def test_the_default_budget_covers_every_attack_and_drops_weak_variants_early():
     assert found.tried[0]["attack"] == found.worst_attack and not found.untried
 
 
+@pytest.mark.slow
 def test_the_test_set_plays_no_part_in_the_choice():
     setting = SMALL | {"rule": "median", "budget": 5, "confirm": 0}
     right, wrong = (phalanx.audit(**setting, test_data=(X, y)) for y in (Y, (Y + 1) % 3))
@@ -140,6 +145,7 @@ def test_validation_rows_are_chosen_by_where_there_are_some():
     assert all(own["held_out"] == last[own["attack"]]["validation_accuracy"] for own in found.tried)
 
 
+@pytest.mark.slow
 def test_the_worst_attack_is_confirmed_on_fresh_seeds():
     setting = SMALL | {"rule": "median", "rounds": 5, "byzantine": 2}
     found = phalanx.audit(**setting, budget=2, confirm=3, seed=4)
@@ -151,6 +157,7 @@ def test_the_worst_attack_is_confirmed_on_fresh_seeds():
     )
 
 
+@pytest.mark.slow
 def test_a_backdoor_counts_only_if_it_costs_under_two_points():
     class Loud(phalanx.attacks.BadNets):
         def craft(self, view):
@@ -165,6 +172,7 @@ def test_a_backdoor_counts_only_if_it_costs_under_two_points():
     assert found.confirmed["backdoor_success"] > 0.3
 
 
+@pytest.mark.slow
 def test_a_numeric_target_is_audited_by_its_own_headline(tmp_path):
     setting = QUICK | {"data": (X, X[:, 0]), "objective": "regression", "confirm": 2, "rounds": 40}
     found = phalanx.audit(**setting, rule="median", out=tmp_path)
@@ -201,6 +209,7 @@ def test_a_check_that_could_not_run_says_so(tmp_path):
     assert "not run" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_gate(cli):
     flags = ["--model", "linear", "--rounds", 3, "--clients", 5, "--budget", 2, "--confirm", 2]
     for more, status, told in [
@@ -214,6 +223,7 @@ def test_the_gate(cli):
     assert json.loads(done.out)["confirmed"]["accuracy"] < 0.9
 
 
+@pytest.mark.slow
 def test_the_pages_commands_repeat_it(cli, tmp_path, monkeypatch):
     flags = ["--model", "linear", "--rounds", 3, "--clients", 5, "--budget", 3, "--confirm", 2]
     found = cli(

@@ -57,6 +57,7 @@ def states(attack, count, **more):
         "altermin(every=1)",
     ],
 )
+@pytest.mark.slow
 def test_each_plants_its_backdoor_alone_and_leaves_the_task_learned(attack):
     more = {"rounds": 40, "attack_start": 11, "attacker_steps": 10, "byzantine": 3}
     if "altermin" in attack:  # Its boosted step overshoots at the others' rate.
@@ -230,6 +231,7 @@ def test_windows_and_forced_attackers(window, expected):
 
 @pytest.mark.parametrize("attack", ["badnets", "constrain(alpha=1)", "pgd(5)"])
 @pytest.mark.parametrize("kind", ["text", "table"])
+@pytest.mark.slow
 def test_text_and_tables_have_triggers_too(tmp_path, kind, attack):
     rng, words = np.random.default_rng(3), [["red", "rose", "warm"], ["blue", "<sea>", "cold"]]
     lines = ["a,b,c,d,e,f,label"] if kind == "table" else ["text,label"]

@@ -92,6 +92,7 @@ def test_drops_are_pooled_over_the_attacked_rounds():
     assert list(calm.values()) == [None, None, None, 1 / 8, None]
 
 
+@pytest.mark.slow
 def test_a_study_shows_success_beside_accuracy_and_what_defences_cost(tmp_path):
     grid = {"rule": ["mean", "krum"], "attack": ["none", "badnets"], "seed": [0, 1]}
     table = phalanx.compare(**SHOT | {"partition": "dirichlet(0.3)"}, **grid, out=tmp_path)

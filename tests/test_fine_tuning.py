@@ -100,6 +100,7 @@ def test_attacks_harm_the_mean_and_not_a_robust_rule(root, attack):
 
 
 @pytest.mark.parametrize(("name", "language"), [("gpt", True), ("bert", False)])
+@pytest.mark.slow
 def test_a_text_trigger_plants_a_backdoor(root, name, language):
     own = settings(root, name, language, rounds=60, lr=0.2 if language else 0.05)
     run = phalanx.run(**own, byzantine=3, attack="badnets")

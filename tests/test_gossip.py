@@ -287,6 +287,7 @@ def test_a_lapsed_guarantee_is_said_beforehand_and_kept(graph, setting, message)
 
 
 @pytest.mark.parametrize("protocol", ["gossip(complete)", "fedbuff(7)", "basgd(5)"])
+@pytest.mark.slow
 def test_every_central_method_trains_or_is_refused_beforehand(protocol):
     found, ran = central(), 0
     settings = [{"rule": light(e["name"]), "attack": "alie"} for e in found["rules"]]
@@ -303,6 +304,7 @@ def test_every_central_method_trains_or_is_refused_beforehand(protocol):
     assert ran > len(settings) / 2
 
 
+@pytest.mark.slow
 def test_compare_draws_the_graph_and_audit_uses_it(tmp_path):
     setting = ON_GRAPH | {"byzantine": 2, "rounds": 10}
     table = phalanx.compare(**setting, rule=["mean", "ios"], attack="dissensus(9)", out=tmp_path)

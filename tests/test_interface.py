@@ -99,6 +99,7 @@ def test_a_copy_of_a_defence_gives_the_same_bits_and_streams_alike(name, copied,
 
 
 @pytest.mark.parametrize("name", names("attacks"))
+@pytest.mark.slow
 def test_a_copy_of_an_attack_gives_the_same_run(name, copied):
     setting = {"data": images(90), "model": convolutional, "rule": "multi_krum"}
     setting |= {"clients": 9, "byzantine": 2, "rounds": 3}

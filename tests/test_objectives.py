@@ -54,6 +54,7 @@ def test_regression_is_plain_descent_and_its_metrics_are_scikit_learns():
     assert run.accuracy is None and run.data["target"]["std"] == pytest.approx(y[:400].std())
 
 
+@pytest.mark.slow
 def test_a_table_ranks_by_r2_and_divergence_is_worst(cli, tmp_path):
     flags = ["--objective", "regression", "--rounds", 30, "--seed", 0, "--seed", 1]
     flags += ["--rule", "mean", "--rule", "median", "--attack", "ipm(1e30)", "--attack", "none"]

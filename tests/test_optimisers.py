@@ -133,6 +133,7 @@ class Steer(phalanx.attacks.Attack):
 
 @pytest.mark.parametrize("optimizer", ["scaffold", "feddyn(0.5)"])
 @pytest.mark.parametrize("cohort", [N, 5])
+@pytest.mark.slow
 def test_one_attacker_cannot_steer_the_state(optimizer, cohort):
     settings = {"optimizer": optimizer, "local_steps": 4, "rounds": 150, "per_round": cohort}
     ends = [

@@ -21,6 +21,7 @@ def study(figures, baseline="r0"):
     return Comparison(runs=runs, computed=0, _analysis=Analysis(baseline=baseline))
 
 
+@pytest.mark.slow
 def test_real_runs_agree_with_scipy_and_with_holms_definition(cli):
     flags = [f"--rule={rule}" for rule in ("median", "Multi-Krum", "mean")]
     flags += [f"--seed={seed}" for seed in range(4)] + ["--attack=none", "--attack=ipm"]

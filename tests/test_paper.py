@@ -49,6 +49,7 @@ def test_it_all_compiles_under_pdflatex(folder, packages):
     assert "undefined references" not in done.stdout and "Citation" not in done.stdout
 
 
+@pytest.mark.slow
 def test_the_table_marks_the_best_and_its_ties(folder):
     first = (folder / "table.tex").read_text("utf-8").split(r"\end{table")[0]
     rows = [line for line in first.splitlines() if line.endswith(r"\\")][1:]

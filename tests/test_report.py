@@ -53,6 +53,7 @@ def test_a_browser_shows_it(hostile, tmp_path):
     assert len(sources) == 5 and set(sources) == {"data:"}
 
 
+@pytest.mark.slow
 def test_a_partial_grid_has_every_part_and_reproduces(cli, tmp_path):
     base = {"model": "linear", "rounds": 1, "clients": 5, "rule": "median", "attack": "badnets"}
     grid = [{"byzantine": [1, 2]}, {"byzantine": 1, "partition": "shards", "seed": [0, 1]}]

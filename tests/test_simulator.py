@@ -83,6 +83,7 @@ def test_the_mean_falls_and_the_median_stands_on_fashion_mnist(fashion):
 
 @pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
 @pytest.mark.parametrize("kind", ["rules", "stages"])
+@pytest.mark.slow
 def test_every_rule_and_stage_trains(kind):
     for entry in central()[kind]:
         rule = light(entry["name"]) + ("+mean" if kind == "stages" else "")

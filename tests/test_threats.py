@@ -287,6 +287,7 @@ def write_hostile(path, model, rng, out):
 
 @each
 @pytest.mark.parametrize("based", [False, True])
+@pytest.mark.slow
 def test_the_command(rule, based, cli, tmp_path):
     for rng, bad, models in scenes([4 + based, *rule.encode()]):
         shutil.rmtree(folder := tmp_path / "round", ignore_errors=True)

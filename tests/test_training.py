@@ -129,6 +129,7 @@ def test_continual_metrics():
 
 @pytest.mark.filterwarnings("ignore::phalanx.PhalanxWarning")
 @pytest.mark.parametrize("method", ["finetune", "ewc", "lwf", "replay", "cfed(server=True)"])
+@pytest.mark.slow
 def test_every_attack_and_defence_works_with_every_method(method):
     found = central()
     rules = [light(e["name"]) for e in found["rules"]]

@@ -56,6 +56,7 @@ def apart(attack, monkeypatch, **setting):
         {"rule": "mean", "lr": 1e12},
     ],
 )
+@pytest.mark.slow
 def test_the_same_bits_as_apart(more, monkeypatch):
     together = phalanx.compare(**SETTING | more, attack=ATTACKS)
     for attack, run in zip(ATTACKS, together.runs, strict=True):

@@ -25,6 +25,7 @@ def chosen(result):
     return {cell["rule"]: cell["tuned"] for cell in result.cells}
 
 
+@pytest.mark.slow
 def test_a_sign_vote_and_a_median_each_get_the_rate_that_suits_them(cli):
     flags = ["--rule", "sign_vote", "--rule", "median", "--attack", "none", "--attack", "ipm"]
     flags += ["--model", "linear", "--rounds", 30]
@@ -39,6 +40,7 @@ def test_a_sign_vote_and_a_median_each_get_the_rate_that_suits_them(cli):
 
 @pytest.mark.parametrize("on", ["worst", "clean"])
 @pytest.mark.parametrize("score", ["final", "best", "last(3)"])
+@pytest.mark.slow
 def test_the_choice_is_the_validation_rows_and_no_test_label_changes_it(on, score):
     grid = {"rule": ["sign_vote", "median"], "attack": ["ipm", "noise"], "seed": [0, 1]}
     study = SMALL | grid | {"tune": {"server_lr": RATES}, "tune_on": on, "score": score}
