@@ -130,6 +130,9 @@ def aggregate_files(
         places = {**paths, BASE: base, REFERENCE: reference}
         intake = FileAdapters(trees, *own_trees, known, places, Path(out))
     writing.check_format(Path(out), intake.layout)
+    # glibc keeps free memory up to twice the largest block that was ever freed. With less, each
+    # block's buffers go back to the system, and the next block pays for fresh pages.
+    np.empty(16 << 20, np.uint8)
     n, d = intake.stack.shape
     _announce_memory(defence, n, d, Path(out))
     total = intake.stored if isinstance(intake, FileAdapters) else (n + bool(base)) * d

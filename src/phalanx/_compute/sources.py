@@ -163,9 +163,9 @@ class Leaves(Source):
 
     def cuts(self, width: int) -> list[Span]:
         """Large leaves get blocks of their own, which are read in place; small ones share. Those
-        on file get more, since each read is several calls, and the same bytes of any float type."""
+        on file get more, since each read is several calls, and the same bytes once widened."""
         own = [leaf for leaf in self.rows[0] if not hasattr(leaf, "ndim")]
-        width *= 8 // max(max(leaf.dtype.itemsize for leaf in own), 2) if own else 1
+        width *= 8 // max(max(leaf.dtype.itemsize for leaf in own), 4) if own else 1
         edges = {0, self.d}
         for lo, hi in itertools.pairwise(self.starts):
             if hi - lo >= _SMALL_LEAF:
