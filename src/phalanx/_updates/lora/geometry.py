@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from phalanx._compute import threads
 from phalanx._compute.base import Backend
 from phalanx._compute.sources import Dense, Leaves, Source, View
 from phalanx._core import arrays
@@ -55,7 +56,8 @@ class Factored(Leaves):
 
 def joined(products: Sequence[Product]) -> tuple[Floats, Floats, Indices]:
     """Their balanced factors side by side, and the product that each column belongs to."""
-    bs, qs = zip(*(product.balanced() for product in products), strict=True)
+    with threads.single_blas():
+        bs, qs = zip(*threads.parallel_map(Product.balanced, products), strict=True)
     owners = np.repeat(np.arange(len(bs)), [b.shape[1] for b in bs])
     return np.concatenate(bs, axis=1), np.concatenate(qs, axis=1), owners
 

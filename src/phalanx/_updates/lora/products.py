@@ -141,7 +141,7 @@ class Product(Formed):
             return np.full_like(b, np.nan), np.zeros(a.T.shape)
         q, r = np.linalg.qr(a.T)
         with np.errstate(all="ignore"):
-            return b @ r.T, q
+            return (r @ b.T).T, np.asfortranarray(q)  # By columns, as they are joined.
 
 
 class Dora(Formed):
