@@ -120,6 +120,7 @@ def test_other_weights_in_the_same_folder_are_another_run(root, tmp_path):
     own = settings(root, rounds=1, model=f"hf({str(tmp_path / 'gpt')!r})")
     before = phalanx.run(**own).fingerprint
     config = transformers.AutoConfig.from_pretrained(tmp_path / "gpt")
+    torch.manual_seed(1)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "gpt")
     assert phalanx.run(**own).fingerprint != before
     config = {
