@@ -30,9 +30,11 @@ lint: install
 
 install: .venv/installed
 
+# pip compiles on one core, and the libraries' own tests too. Like pip, pass over what does not compile.
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m compileall -qq -j 0 -x /site-packages/.*/tests/ .venv/lib >/dev/null 2>&1 || true
 	touch $@
 
 # Peers get an environment of their own: ByzFL needs torchvision, and ByzPy pins old libraries.
