@@ -132,9 +132,6 @@ def aggregate_files(
     writing.check_format(Path(out), intake.layout)
     n, d = intake.stack.shape
     _announce_memory(defence, n, d, Path(out))
-    # glibc keeps free memory up to twice the largest buffer that was ever freed. With less, each
-    # block's buffers go back to the system, and the next block pays for fresh pages.
-    np.empty(min(8 * n * d, 16 << 20), np.uint8)
     total = intake.stored if isinstance(intake, FileAdapters) else (n + bool(base)) * d
     with meter.bar("Checking", total):
         intake.screen()

@@ -52,6 +52,8 @@ def aggregate(
 
     Reads .safetensors (streamed), .npz and torch files, and Hugging Face folders.
     """
+    import numpy as np
+
     from phalanx._checkpoints.merge import aggregate_files
     from phalanx._core import plugins
 
@@ -59,6 +61,9 @@ def aggregate(
         numbers = [float(item) for item in items(weights) or ()] or None
     except ValueError:
         raise PhalanxError(f"--weights takes numbers, as in 10,20,5, not {weights}.") from None
+    # glibc keeps free memory up to twice the largest buffer that the process has freed. With less,
+    # each block's buffers go back to the system, and the next block pays for fresh pages.
+    np.empty(16 << 20, np.uint8)
     with results_only():
         plugins.load_plugins(plugin)
         result = aggregate_files(
