@@ -7,7 +7,7 @@ from supplies import central
 
 import phalanx
 from phalanx import PhalanxWarning, aggregate
-from phalanx._updates.lora.products import Formed
+from phalanx._updates.lora.products import Formed, Product, split
 
 SHAPES = {"q": (7, 5), "v": (4, 9)}
 NEEDLESS = [
@@ -192,3 +192,15 @@ def test_dare_keeps_each_tensors_l1_norm_and_sums_by_the_weights(rule):
         found = aggregate(clients, spec, weights=weights).value[name]
         np.testing.assert_allclose(found, weights @ (x * agree))
     assert (x != 0).mean() == pytest.approx(0.3, abs=0.01) and x.all(axis=0).mean() < 0.04
+
+
+@pytest.mark.parametrize("size", [1e-170, 1e-95, 1, 1e150, 1e170])
+@pytest.mark.parametrize("skew", [1, 0.1, 0.02, 1e-9, 0])
+def test_balanced_factors_keep_the_product_at_any_size_and_skew(size, skew):
+    rng = np.random.default_rng(0)
+    turn = np.linalg.qr(rng.normal(size=(4, 4)))[0]
+    a, b = turn * [1, 1, 1, skew] @ rng.normal(size=(4, 50)), rng.normal(size=(7, 4))
+    (pair,) = split({"m.lora_A.weight": a * size, "m.lora_B.weight": b / size})[0].values()
+    left, q = Product(pair.shape, pair).balanced()
+    np.testing.assert_allclose(left @ q.T, b @ a, rtol=0, atol=1e-13)
+    np.testing.assert_allclose(q.T @ q, np.eye(4), rtol=0, atol=1e-12)

@@ -139,9 +139,21 @@ class Product(Formed):
         b, a = self.load()
         if not (np.isfinite(a).all() and np.isfinite(b).all()):
             return np.full_like(b, np.nan), np.zeros(a.T.shape)
-        q, r = np.linalg.qr(a.T)
         with np.errstate(all="ignore"):
-            return (r @ b.T).T, np.asfortranarray(q)  # By columns, as they are joined.
+            r, q = _orthonormal(a)
+            return (r @ b.T).T, q.T  # By columns, as they are joined.
+
+
+def _orthonormal(a: Floats) -> tuple[Floats, Floats]:
+    """R and Q with A = Rᵀ Q, where Q has orthonormal rows. The Gram matrix is several times as
+    fast as reflections, but squares A's condition number and its range."""
+    if len(a) and np.isfinite(gram := a @ a.T).all():
+        squares, vectors = np.linalg.eigh(gram)
+        if squares[0] > max(1e-3 * squares[-1], 1e-200):
+            lengths = np.sqrt(squares)
+            return (vectors * lengths).T, (vectors / lengths).T @ a
+    q, r = np.linalg.qr(a.T)
+    return r, np.ascontiguousarray(q.T)
 
 
 class Dora(Formed):
