@@ -149,6 +149,21 @@ def test_attackers_know_the_momentum(settings, expected):
     assert rehearsed(**settings)["momentum"] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize("rule", ["momentum+median", "label_balance+median", "fedrs+median"])
+def test_a_rehearsal_by_one_kernel_call_equals_that_of_the_plain_loop(rule):
+    class Sending(Rehearsing):
+        def craft(self, view):
+            return view.honest_training.update(view.base, 0)
+
+    settings = RUN | {"rule": rule, "model": "mlp(hidden=9)", "partition": "dirichlet(0.3)"}
+    fast, plain = (
+        next(phalanx.simulate(**settings, attack=Sending(), batched=batched))
+        for batched in (True, False)
+    )
+    liar = fast.byzantine[0]
+    assert norm(fast.updates[liar] - plain.updates[liar]) < 1e-5 * norm(plain.updates[liar])
+
+
 def test_a_rehearsal_leaves_no_trace_and_reads_no_honest_row():
     class Counting(phalanx.rules.ClientStage):
         def loss(self, outputs, labels, client):

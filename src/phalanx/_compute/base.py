@@ -148,6 +148,10 @@ class Backend(ABC):
     def dense(self, block: Block, dtype: DType, offset: Array | None = None) -> Array:
         """The block as an array, plus `offset` in every row. It may share the block's memory."""
 
+    def columns(self, block: Block, chosen: Indices) -> Array:
+        """Some of the block's columns, as an array in the wide type."""
+        return self.dense(block, self.wide)[:, chosen]
+
     @abstractmethod
     def mix(self, block: Block, mixing: Mixing) -> Array: ...
 

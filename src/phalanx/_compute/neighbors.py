@@ -54,10 +54,12 @@ class Neighbors:
             if self._settle(band):
                 last, first = self._border(count)
         inside = self.matrix <= last
-        for i in np.flatnonzero(last == first):
-            tied = np.flatnonzero(self.matrix[i] == last[i])
-            tied = np.r_[tied[tied == i], tied[tied != i]]
-            inside[i, tied[count - np.count_nonzero(inside[i]) :]] = False
+        if len(rows := np.flatnonzero(last == first)):
+            tied = self.matrix[rows] == last[rows]
+            tied[np.arange(len(rows)), rows] = False  # A row is the first of its own ties.
+            sure = inside[rows] & ~tied
+            room = count - sure.sum(axis=1, keepdims=True)
+            inside[rows] = sure | (tied & (tied.cumsum(axis=1) <= room))
         return np.flatnonzero(inside).reshape(n, count) - np.arange(0, n * n, n)[:, None]
 
     def sums(self, count: int, settled: int) -> Floats:

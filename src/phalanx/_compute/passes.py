@@ -257,9 +257,9 @@ def columns(source: Source, chosen: Indices) -> Array:
     def fill(span: Span) -> None:
         first, end = np.searchsorted(chosen, span)
         if first < end:
-            out[:, first:end] = source.read(*span)[:, chosen[first:end] - span[0]]
+            out[:, first:end] = backend.columns(source.block(*span), chosen[first:end] - span[0])
 
-    backend.map(fill, source.spans())
+    backend.map(fill, source.spans(len(chosen) / source.d))
     return out
 
 

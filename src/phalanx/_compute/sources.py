@@ -22,7 +22,7 @@ from phalanx._core.arrays import FLOAT32, Array, DType, Floats, Indices
 from phalanx.errors import PhalanxError
 
 Span = tuple[int, int]
-View = Literal["image", "coefficients"]
+View = Literal["image", "coefficients", "sample"]
 _SMALL_LEAF = 1024
 _WIDEST = 1 << 17
 _WORTH_SHARING = 10
@@ -75,9 +75,9 @@ class Source(ABC):
         return self
 
     def through(self, view: View) -> "Source | None":
-        """Where these rows are sums of a few that are held in factors: the same sums of short rows
-        that stand for those. An "image" has their lengths and angles, and "coefficients" count how
-        much of each there is."""
+        """Where these rows are sums of a few factored or sketched ones: the same sums of short rows
+        that stand for those. An "image" has their lengths and angles, "coefficients" count how
+        much of each there is, and a "sample" is some of their columns."""
         return None
 
     def spans(self, effort: float = 0.0) -> list[Span]:
@@ -387,6 +387,11 @@ class WindowMean(Computed):
         else:
             mean = self.backend.window_mean(rows.block(lo, hi), window, kept)[None]
         return mean if shift is None else mean + shift
+
+    def through(self, view: View) -> Source | None:
+        """A column's ranks depend on no other column, so they can be taken of a sample."""
+        sample = self.parent.through(view) if view == "sample" else None
+        return sample and WindowMean(sample, self.window)
 
     def kept(self) -> Floats:
         """How often each row was in the window. Blocks already read are not read again."""

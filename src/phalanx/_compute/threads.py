@@ -16,13 +16,15 @@ from phalanx.errors import PhalanxError
 
 T = TypeVar("T")
 R = TypeVar("R")
+NAME = "phalanx"
+"""What the names of the pool's threads begin with."""
 _local = threading.local()
 _pool: ThreadPoolExecutor
 
 
 def _new_pool() -> None:
     global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count() or 1, thread_name_prefix="phalanx")
+    _pool = ThreadPoolExecutor(os.cpu_count() or 1, thread_name_prefix=NAME)
 
 
 _new_pool()

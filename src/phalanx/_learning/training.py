@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -70,9 +71,7 @@ class LocalTraining:
         """
         engine = job.engine or self.engine
         beta = self.config.momentum
-        direct = isinstance(engine, Perceptron) and self._is_one_gradient(job) and not job.retouch
-        direct = direct and not (job.local_losses and job.local_losses.loss_of)
-        if momenta is None or not direct:
+        if momenta is None or not self._is_one_kernel_call(job):
             return self._train(job, start, momenta, True), None
         slots = momentum.opened(momenta, job.momentum_rows, job.rate)
         alpha = -job.rate * (1 - beta)
@@ -85,6 +84,22 @@ class LocalTraining:
 
         map_on_cores(chunk, self._chunks(len(slots)))
         return Weights(momenta["values"], {}), slots
+
+    def mean_update_of(self, job: TrainingJob) -> Callable[[Weights], Tensor]:
+        """The cohort's mean update, without momentum, as a function of the global model."""
+        if not self._is_one_kernel_call(job) or job.own_start is not None:
+            return lambda start: self.without_momentum.train(job, start, None).flat.mean(0)
+        engine = job.engine or self.engine
+        batch = job.batch(slice(None), 0)
+        alpha = -job.rate / len(job.clients)
+
+        def mean_update(start: Weights) -> Tensor:
+            assert isinstance(engine, Perceptron)
+            total = start.flat.new_empty(1, len(start.flat))
+            engine.add_at(total, np.zeros(1, np.int64), 0.0, alpha, batch, start)
+            return total[0]
+
+        return mean_update
 
     def _train(
         self, job: TrainingJob, start: Weights, momenta: Momenta | None, reuse: bool
@@ -128,6 +143,12 @@ class LocalTraining:
         extras = is_steered or self.config.weight_decay or self.config.clip_grad_norm
         plain = self.optimiser._is_linear and not extras and not self.network.buffered
         return plain and job.rows.shape[1] == 1
+
+    def _is_one_kernel_call(self, job: TrainingJob) -> bool:
+        """Whether the update is one gradient, which `Perceptron.add_at` can write anywhere."""
+        has_own_loss = job.retouch or (job.local_losses and job.local_losses.loss_of)
+        is_dense = isinstance(job.engine or self.engine, Perceptron)
+        return is_dense and self._is_one_gradient(job) and not has_own_loss
 
     def _room(self, count: int, reuse: bool) -> Tensor:
         if reuse and len(self._spare) == count:

@@ -1,5 +1,6 @@
 """`Plan`: all that decides one run, as frozen data. `planning` makes and checks it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -296,6 +297,16 @@ class Plan(Draft):
     """Whether the model has frozen layers that stay in evaluation mode."""
     scores_held_out: bool = False
     """Whether the final model is also scored on held-out rows. It changes nothing else."""
+
+    @property
+    def update_size(self) -> int:
+        """How many numbers an update holds."""
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def probes_defence(self) -> bool:
+        """Whether its attackers may try their updates on the defence."""
+        return any(attack.sees == "defence" for attack in self.attack.attacks)
 
     @property
     def wants_clean_run(self) -> bool:

@@ -1,7 +1,7 @@
 """`view.honest_training` in the simulator."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from phalanx._core import arrays, seeds
 from phalanx._core.arrays import Array, Indices
 from phalanx._learning.client_stages import StagedRound
 from phalanx._learning.job import TrainingJob
+from phalanx._learning.model.network import Weights
 from phalanx._learning.sampling import PADDING
 from phalanx._simulation.environment import Environment
 from phalanx._simulation.state import State
@@ -36,7 +37,7 @@ class Rehearsal(HonestTraining):
         self._honest = np.delete(everyone, self._attackers)
         if not len(self._honest):
             self._honest = everyone
-        self._jobs: dict[Hashable, TrainingJob] = {}
+        self._mean_updates: dict[Hashable, Callable[[Weights], Tensor]] = {}
 
     @property
     def is_one_gradient(self) -> bool:
@@ -62,8 +63,9 @@ class Rehearsal(HonestTraining):
     def update(self, weights: Array, key: Hashable) -> Tensor:
         start = self._state.model._replace(flat=arrays.to_tensor(weights).to(self._state.weights))
         with torch.no_grad():
-            trained = self._clients.training.without_momentum.train(self._job(key), start, None)
-        return trained.flat.mean(0)
+            if key not in self._mean_updates:
+                self._mean_updates[key] = self._clients.training.mean_update_of(self._job(key))
+            return self._mean_updates[key](start)
 
     @functools.cached_property
     def _stages(self) -> StagedRound | None:
@@ -75,20 +77,18 @@ class Rehearsal(HonestTraining):
 
     def _job(self, key: Hashable) -> TrainingJob:
         """A sample of honest clients' job, each row swapped for an attacker's of the same class."""
-        if key not in self._jobs:
-            clients = self._clients
-            index = self._state.index
-            rng = seeds.stream(self._config.seed, "rehearsal", index, key)
-            cohort = np.sort(rng.permutation(self._honest)[:_CLIENTS])
-            stages = self._stages
-            sampler = clients.sampler(self._task)
-            if stages is not None:
-                sampler = stages.sampler(sampler)
-            rows = clients.rows(sampler, cohort, rng.integers(1 << 20), self._config.batch_size)
-            job = clients.job(cohort, cohort, self._stand_ins(rows[:, :, :_BATCH], rng), index)
-            job = replace(job, seed=seeds.derive(job.seed, "rehearsal"))
-            self._jobs[key] = job if stages is None else stages.with_losses(job)
-        return self._jobs[key]
+        clients = self._clients
+        index = self._state.index
+        rng = seeds.stream(self._config.seed, "rehearsal", index, key)
+        cohort = np.sort(rng.permutation(self._honest)[:_CLIENTS])
+        stages = self._stages
+        sampler = clients.sampler(self._task)
+        if stages is not None:
+            sampler = stages.sampler(sampler)
+        rows = clients.rows(sampler, cohort, rng.integers(1 << 20), self._config.batch_size)
+        job = clients.job(cohort, cohort, self._stand_ins(rows[:, :, :_BATCH], rng), index)
+        job = replace(job, seed=seeds.derive(job.seed, "rehearsal"))
+        return job if stages is None else stages.with_losses(job)
 
     def _stand_ins(self, rows: Indices, rng: np.random.Generator) -> Indices:
         """For each row, a random one of the attackers' of its class; padding if they have none."""

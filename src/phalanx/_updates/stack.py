@@ -244,8 +244,8 @@ class Stack:
     def principal(self, weights: ArrayLike | None = None) -> tuple[float, Floats]:
         """The rows' deviation along their direction of greatest variance, and each one's centred
         place on it, up to one factor. Rows of weight 0 do not count, and their place is 0."""
-        if image := self._source.through("image"):
-            return Stack._over(image).principal(weights)
+        if (image := self._image()) is not None:
+            return image.principal(weights)
         weights = np.ones(len(self)) if weights is None else self._per_row(weights)
         live = np.flatnonzero(weights)
         places = np.zeros(len(self))
@@ -264,8 +264,8 @@ class Stack:
         """The rows' weights in their geometric median, and the steps taken. Each step weighs a row
         by its own weight over max(`nu`, its distance), starting from the coordinate-wise median.
         A `relative` `nu` is a share of the median distance from there."""
-        if image := self._source.through("image"):
-            return Stack._over(image).weiszfeld(nu, tolerance, steps, weights, relative)
+        if (image := self._image()) is not None:
+            return image.weiszfeld(nu, tolerance, steps, weights, relative)
         ranked = (self._known or {}).get(passes.median_window(len(self)))
         median = None if ranked is None else ranked.row
         shares = np.ones(len(self))
@@ -519,6 +519,16 @@ class Stack:
             self._known[key] = compute()
         value = self._known[key]
         return value.copy() if isinstance(value, np.ndarray) else value
+
+    def _image(self) -> "Stack | None":
+        """Short rows with the lengths and angles of these, where the source has them."""
+
+        def made() -> "Stack | None":
+            image = self._source.through("image")
+            return None if image is None else Stack._over(image)
+
+        image: Stack | None = self._once("image", made)
+        return image
 
     def _squares(self) -> Floats:
         squares: Floats = self._once("squares", lambda: passes.squares(self._source))

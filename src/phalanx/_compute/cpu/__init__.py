@@ -126,6 +126,9 @@ class CpuBackend(Backend):
         linear.copy_rows(block.addresses, block.like, shift, out)
         return out
 
+    def columns(self, block: Rows, chosen: Indices) -> Array:
+        return linear.copy_columns(block.addresses, block.like, chosen)
+
     def mix(self, block: Rows, mixing: Mixing) -> Array:
         outputs, each = mixing.rows.shape
         if outputs < _FEW or each < _FEW or (plan := _shared(mixing)) is None:

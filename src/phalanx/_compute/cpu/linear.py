@@ -82,6 +82,16 @@ def copy_rows(rows: Indices, like: Any, offset: Floats, out: Any) -> None:
 
 
 @kernel
+def copy_columns(rows: Indices, like: Any, chosen: Indices) -> Floats:
+    out = np.empty((len(rows), len(chosen)))
+    for i in range(len(rows)):
+        x = pointer(rows[i], like)
+        for j, column in enumerate(chosen):
+            out[i, j] = x[column]
+    return out
+
+
+@kernel
 def narrow(values: Floats, out: Any) -> bool:
     """Copy, and say whether the copy is finite."""
     faults = 0

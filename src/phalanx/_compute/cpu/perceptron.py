@@ -77,8 +77,8 @@ def add_gradients(
     layers: Indices,
 ) -> bool:
     """Each of `rows` of `out` becomes beta times itself, plus the gradient of the scaled losses of
-    its share of `x`. `offsets` is empty, or has a row for each to add to its logits. False, with
-    nothing changed, if a label is no class."""
+    its share of `x`. `offsets` is empty, or its rows are added to the logits of equal shares of
+    `x`. False, with nothing changed, if a label is no class."""
     for label in labels:
         if label != IGNORED and not 0 <= label < layers[-1, 1]:
             return False
@@ -88,8 +88,9 @@ def add_gradients(
     activations = _activations(x, weights, layers, space)
     logits = activations[-1].copy()  # A last ReLU's slope goes by the outputs as they were.
     for i in range(len(x) if len(offsets) else 0):
+        share = i * len(offsets) // len(x)
         for j in range(logits.shape[1]):
-            logits[i, j] += offsets[i // batch, j]
+            logits[i, j] += offsets[share, j]
     errors = _errors(logits, labels, scales)
     for depth in range(len(layers) - 1, -1, -1):
         inputs, outputs, start, biases, rectified = layers[depth]
@@ -142,6 +143,19 @@ def add_own_gradients(
         if not add_gradients(out, rows[i : i + 1], beta, *arguments, layers):
             return False
     return True
+
+
+@kernel
+def standardised(x: Any, mean: Any, deviation: Any) -> Any:
+    """Each row less `mean`, over `deviation`."""
+    out = np.empty_like(x)
+    width = x.shape[1]
+    for i in range(len(x)):
+        source = at(x, i * width)
+        into = at(out, i * width)
+        for j in range(width):
+            into[j] = (source[j] - mean[j]) / deviation[j]
+    return out
 
 
 @kernel

@@ -22,9 +22,12 @@ class Perceptron(Layerwise):
     It can also write each client's gradient to any row of a larger array.
     """
 
-    def __init__(self, network: Network, criterion: Criterion, layers: Indices) -> None:
+    def __init__(self, network: Network, criterion: Criterion, layers: Indices, x: Tensor) -> None:
         super().__init__(network, criterion)
         self.layers = layers
+        scale = network.call.prepare.scale
+        self._scale = scale and [part.expand(x.shape[1:]).numpy().flatten() for part in scale]
+        """The mean and the deviation of each input."""
 
     @classmethod
     def of(cls, network: Network, criterion: Criterion, x: Tensor) -> "Perceptron | None":
@@ -46,7 +49,7 @@ class Perceptron(Layerwise):
             type(criterion.objective).loss is Classification.loss and criterion.targets == "classes"
         )
         plain &= criterion.heads is None
-        return cls(network, criterion, np.array(layers, np.int64)) if plain else None
+        return cls(network, criterion, np.array(layers, np.int64), x) if plain else None
 
     def outputs(self, weights: Weights, x: Tensor) -> Tensor:
         flat = weights.flat.detach().contiguous().numpy()
@@ -60,7 +63,10 @@ class Perceptron(Layerwise):
     def add_at(
         self, out: Tensor, rows: Indices, beta: float, alpha: float, batch: Minibatch, at: Weights
     ) -> None:
-        """`add` to `out[rows]`, with no teacher and no client's own loss."""
+        """`add` to `out[rows]`, with no teacher and no client's own loss.
+
+        At shared weights, a single row takes the sum of all the clients' gradients.
+        """
         labels = batch.y.numpy().ravel()
         scales = batch.weight.numpy().ravel() * np.float32(alpha)
         x = self._inputs(batch.x.flatten(0, 1))
@@ -86,5 +92,7 @@ class Perceptron(Layerwise):
         return out[0]
 
     def _inputs(self, x: Tensor) -> np.typing.NDArray[np.float32]:
-        rows = self.network.call.prepare(x).detach().numpy()
-        return np.ascontiguousarray(rows, np.float32).reshape(len(x), self.layers[0, 0])
+        """The rows as the first layer takes them: flat, and standardised if the run does that."""
+        rows = np.ascontiguousarray(x.detach().numpy(), np.float32)
+        rows = rows.reshape(len(x), self.layers[0, 0])
+        return rows if self._scale is None else perceptron.standardised(rows, *self._scale)

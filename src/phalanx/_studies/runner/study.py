@@ -5,7 +5,7 @@ import functools
 import logging
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +22,7 @@ from phalanx._studies.runner.plans import Inapplicable
 from phalanx._studies.runner.prefix_groups import PrefixGroup, PrefixGroups
 from phalanx._studies.runner.request import Request
 from phalanx._studies.runner.shared_prefix import run_prefix
+from phalanx._studies.runner.side_by_side import processes_for, side_by_side
 from phalanx._studies.store.folder import OPTIONAL, REPORT
 from phalanx._studies.store.keys import Keys, revisions
 from phalanx._studies.store.store import Store
@@ -169,10 +170,13 @@ class Study:
         missing = {key: plan for key, plan in self.plans.items() if not self.load_cached(key)}
         groups = PrefixGroups(missing, self.keys, self.store)
         rounds = sum(plan.rounds for plan in missing.values()) + groups.rounds
+        processes = processes_for(missing.values())
         with progress_bar(f"{len(missing)} runs", rounds, progress) as advance:
             if missing and (self.request.workers or self.request.scheduler):
                 self._on_cluster(missing, groups, advance)
             else:
+                if processes > 1:
+                    self._in_forks(missing, groups, advance, processes)
                 self._here(missing, groups, advance)
         return self.result()
 
@@ -214,6 +218,15 @@ class Study:
             unsaved=len(self.unsaved),
         )
 
+    def _claim(self, key: str, wait: bool) -> contextlib.AbstractContextManager[bool]:
+        return self.store.claim(key, wait) if self.store else contextlib.nullcontext(True)
+
+    def _execute(self, key: str, groups: PrefixGroups, advance: Advance) -> Run:
+        resume_point = groups.resume_point(key, _prefix_runner(advance))
+        return execute(
+            self.plans[key], advance, self.checkpoint(key), resume_point, self.board(key)
+        )
+
     def _here(self, missing: dict[str, Plan], groups: PrefixGroups, advance: Advance) -> None:
         """Compute the missing runs in this process.
 
@@ -221,18 +234,39 @@ class Study:
         """
         for wait in (False, True):
             for key, plan in list(missing.items()):
-                claim = self.store.claim(key, wait) if self.store else contextlib.nullcontext(True)
-                with claim as granted:
+                with self._claim(key, wait) as granted:
                     if not granted:
                         continue
                     if self.load_cached(key):
                         advance(plan.rounds)
                     else:
-                        resume_point = groups.resume_point(key, _prefix_runner(advance))
-                        places = self.checkpoint(key), resume_point, self.board(key)
-                        self.record(key, attempt(execute, plan, advance, *places))
+                        self.record(key, attempt(self._execute, key, groups, advance))
                     groups.finish(key)
                     del missing[key]
+
+    def _in_forks(
+        self, missing: dict[str, Plan], groups: PrefixGroups, advance: Advance, processes: int
+    ) -> None:
+        """Compute the shared prefixes side by side, and then the runs. What is done leaves
+        `missing`; a run that fails there stays, so that it fails here in the usual way."""
+
+        @contextlib.contextmanager
+        def claim(key: str) -> Iterator[bool]:
+            with self._claim(key, wait=False) as granted:
+                yield granted and not self.load_cached(key)
+
+        prefixes = {
+            name: functools.partial(_played, group) for name, group in groups.groups.items()
+        }
+        with contextlib.closing(side_by_side(prefixes, processes, advance)) as done:
+            for name, resume_points in done:
+                groups.groups[name].take(resume_points)
+        runs = {key: functools.partial(self._execute, key, groups) for key in missing}
+        with contextlib.closing(side_by_side(runs, processes, advance, claim)) as finished:
+            for key, run in finished:
+                self.record(key, run)
+                groups.finish(key)
+                del missing[key]
 
     def _on_cluster(self, missing: dict[str, Plan], groups: PrefixGroups, advance: Advance) -> None:
         """Compute the shared prefixes on a cluster, and then the missing runs."""
@@ -269,7 +303,10 @@ class Study:
                     advance(missing[key].rounds)
 
 
+def _played(group: PrefixGroup, advance: Advance) -> Any:
+    """The group's resume points, or how its prefix failed."""
+    return attempt(run_prefix, group.unattacked, advance, group.checkpoint, group.forks)
+
+
 def _prefix_runner(advance: Advance) -> Callable[[PrefixGroup], Any]:
-    return lambda group: attempt(
-        run_prefix, group.unattacked, advance, group.checkpoint, group.forks
-    )
+    return functools.partial(_played, advance=advance)

@@ -9,6 +9,7 @@ from phalanx._core.settings.fields import Role
 from phalanx._simulation.plan import Plan
 from phalanx._studies.store import code_hash
 from phalanx._studies.store.code_hash import Digest, hashed
+from phalanx.attacks._api.preview import FEWEST_COLUMNS
 from phalanx.models._base import PretrainedModel
 from phalanx.rules._api.weights import DEFAULT_CAP_REVISION
 
@@ -32,6 +33,13 @@ def _parts(plan: Plan) -> dict[str, list[Any]]:
     }
 
 
+def has_only_builtins(plan: Plan) -> bool:
+    """Whether a run takes no code or pretrained model from outside Phalanx."""
+    parts = (part for each in _parts(plan).values() for part in each)
+    is_ours = all(is_builtin(type(part)) for part in parts)
+    return is_ours and not isinstance(plan.model, PretrainedModel)
+
+
 def revisions(plan: Plan) -> dict[str, dict[str, int]]:
     """The corrections that a run's result depends on, by the setting that brings them in."""
     by_setting = {
@@ -51,6 +59,8 @@ def revisions(plan: Plan) -> dict[str, dict[str, int]]:
         by_setting["model"]["frozen layers"] = 1  # They were once put in training mode.
     if plan.attack.freezers:
         by_setting["attack"]["first mask"] = 1  # A run's first round once had none.
+    if plan.probes_defence and plan.update_size >= FEWEST_COLUMNS:
+        by_setting["attack"]["previews"] = 1  # Every move was once tried on the whole stack.
     if plan.config.local_epochs and plan.defence.needs.keys() & {"reference", "root_data"}:
         by_setting["rule"]["server's steps"] = 1  # It once made epochs over its few rows.
     return {setting: each for setting, each in by_setting.items() if each}

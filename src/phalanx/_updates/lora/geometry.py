@@ -7,6 +7,7 @@ import numpy as np
 
 from phalanx._compute import threads
 from phalanx._compute.base import Backend
+from phalanx._compute.sketch import image_of
 from phalanx._compute.sources import Dense, Leaves, Source, View
 from phalanx._core import arrays
 from phalanx._core.arrays import FLOAT64, Array, Floats, Indices
@@ -54,7 +55,7 @@ class Factored(Leaves):
         return taken
 
     def through(self, view: View) -> Source | None:
-        if not self.geometry.shortens:
+        if view == "sample" or not self.geometry.shortens:
             return None
         return Dense(self.backend.asarray(self.geometry.short(view)[self.places]), self.backend)
 
@@ -90,11 +91,8 @@ def _image(rows: Sequence[Row]) -> Floats:
     sums = gram.diagonal()[:, None] / 2 + gram.diagonal() / 2
     if np.triu(sums - gram < _CLOSE * sums, 1).any():
         short = _triangle([rows[i] for i in sound.tolist()])
-    else:  # Each row is scaled first, so that a huge one costs the others nothing.
-        lengths = np.sqrt(gram.diagonal())
-        unit = np.where(lengths > 0, lengths, 1.0)
-        values, vectors = np.linalg.eigh(gram / unit[:, None] / unit)
-        short = lengths[:, None] * vectors * np.sqrt(values.clip(min=0))
+    else:
+        short = image_of(gram)
     image[sound, : short.shape[1]] = short
     return image
 

@@ -199,23 +199,25 @@ class _Future:
 
     def curved(self, weights: Any, gradient: Any, batch: Any, vector: Any) -> Any:
         """The Hessian times `vector`, by a difference of gradients."""
-        moved = self.gradient(weights + self.nudge * unit(vector), batch)
-        return (moved - gradient) * (norm(vector) / self.nudge)
+        nudges = norm(vector) / self.nudge
+        moved = self.gradient(weights + vector / (nudges or 1.0), batch)
+        return (moved - gradient).mul_(nudges)
 
     def blended(self, momentum: Any, new: Any) -> Any:
-        return self.lag * momentum + (1 - self.lag) * new if self.lag else new
+        return new.lerp(momentum, self.lag) if self.lag else new
 
     def walk(self, push: Any, path: list[tuple[Any, Any]], steps: int) -> Any:
         """The weights after so many steps. `path` keeps each step's weights and gradient."""
         weights = self.base
         if self.training is not None:
             push = self.view.server_rate * push
+        push = self.rounds * push
         momentum = -self.tensor(self.view.honest.mean()) if self.lag else None
         for k in range(steps):
             if k == len(path):
                 path.append((weights, self.gradient(weights, self.batches[k])))
             momentum = self.blended(momentum, path[k][1])
-            weights = weights + self.rounds * push - self.step * momentum
+            weights = (weights + push).sub_(self.step * momentum)
         return weights
 
     def outcome(self, push: Array) -> float:

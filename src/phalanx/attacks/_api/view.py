@@ -13,6 +13,7 @@ from phalanx._updates import stacks
 from phalanx._updates.stack import Stack
 from phalanx.attacks._api.context import AttackContext
 from phalanx.attacks._api.honest_training import HonestTraining
+from phalanx.attacks._api.preview import Previews
 from phalanx.attacks._api.probe import Probe
 from phalanx.attacks._api.search import best_scale, norm
 from phalanx.attacks._api.training import Training, TrainRequest
@@ -293,6 +294,11 @@ class View:
         purpose = self._context.seed, "attack", self._attack.name, self.index
         keys = [seeds.derive(*purpose, key) for key in ids]
         return stacks.backend_of(self._context.clean).random_rows(kind, keys, self.size)
+
+    def _previews(self, reach: Array, heading: Array | None) -> Previews | None:
+        """Cheap stand-ins for `probe`, which `Steering` searches on."""
+        self._require_sight("defence")
+        return Previews.where_they_pay(self._context, reach, heading)
 
     @cached_property
     def _honest_mean(self) -> Array:
