@@ -27,8 +27,6 @@ _SMALL_LEAF = 1024
 _WIDEST = 1 << 17
 _WORTH_SHARING = 10
 """Handing work to another thread pays once it is as much as reading so many blocks."""
-RANKS = 6.0
-"""The effort of a rank statistic."""
 
 
 def _cut(lo: int, hi: int, width: int) -> list[Span]:
@@ -370,7 +368,8 @@ class WindowMean(Computed):
         self.tallies: dict[Span, Floats] | None = {} if explain else None
 
     def spans(self, effort: float = 0.0) -> list[Span]:
-        return self.parent.spans(RANKS if self.parent.n <= MAX_NETWORK else 0.0)
+        n = self.parent.n
+        return self.parent.spans(1 + math.log2(n) ** 2 / 12 if n <= MAX_NETWORK else 0.0)
 
     def read(self, lo: int, hi: int) -> Array:
         kept = None

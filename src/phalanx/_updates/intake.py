@@ -122,7 +122,7 @@ class Intake(Received):
 
     def restore(self, row: Source, saturate: bool, trust: str) -> Any:
         """A result in the structure, dtypes and device of one update."""
-        layout, spans = self.layout, row.spans()
+        layout, spans = self.layout, row.spans(1.0 if self.matrix is not None else 0.0)
         if self.matrix is not None and (vector := self._plain_result(row, spans)) is not None:
             return vector
         home = _compute.select(layout.device and arrays.holder(layout.device, layout.dtype))
