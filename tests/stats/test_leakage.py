@@ -6,6 +6,7 @@ import re
 
 import h5py
 import numpy as np
+import pandas
 import pytest
 import torch
 
@@ -60,6 +61,16 @@ def test_every_type_at_a_large_offset(backend, dtype):
     close(stats.cpa(x, values, TABLE), naive_cpa(plain, values, TABLE))
     for order in (1, 2, 3):
         close(stats.welch_t(x[:99], x[99:], order), naive_t(plain[:99], plain[99:], order))
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u2", "f4"])
+def test_the_snr_over_several_tiles_and_strips_with_classes_that_are_rare(dtype):
+    rng = np.random.default_rng(0)
+    x = rng.integers(100, size=(8300, 131)).astype(dtype)
+    labels = np.c_[rng.integers(3, size=8300), rng.geometric(0.01, 8300), np.arange(8300) // 4200]
+    for found, classes in zip(stats.snr(x, labels), labels.T, strict=True):
+        means = pandas.DataFrame(x, dtype=float).groupby(classes).transform("mean").to_numpy()
+        np.testing.assert_allclose(found, means.var(0) / (x - means).var(0), rtol=1e-6)
 
 
 def test_long_runs_of_extreme_values_do_not_overflow():

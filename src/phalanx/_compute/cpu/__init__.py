@@ -1,5 +1,6 @@
 """The host back end: numba kernels on a thread pool."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from phalanx._compute import threads
 from phalanx._compute.base import Backend, Band, Draw, Mixing, Sums, Window
-from phalanx._compute.cpu import accumulating, bands, group_sums, linear, pairs, ranks
+from phalanx._compute.cpu import accumulating, bands, class_sums, group_sums, linear, pairs, ranks
 from phalanx._compute.cpu.simd import LANES
 from phalanx._compute.networks import MAX_NETWORK, loading, program
 from phalanx._core import arrays
@@ -58,10 +59,6 @@ def _vector(value: Array) -> Floats:
     """One kind of array for every vector argument, so that each kernel compiles once."""
     vector = np.ascontiguousarray(value, FLOAT64)
     return vector if vector.flags.writeable else vector.copy()
-
-
-def _range(like: Any) -> tuple[int, int]:
-    return np.iinfo(like.dtype).min, np.iinfo(like.dtype).max
 
 
 def _shared(mixing: Mixing) -> Any:
@@ -213,18 +210,20 @@ class CpuBackend(Backend):
     def add_class_sums(
         self, array: Array, labels: Array, shift: Floats, sums: Floats, squares: Floats
     ) -> None:
-        """Share the columns among threads, in strips whose sums fit the cache."""
+        """Share the columns among threads, in strips whose sums fit the registers."""
         block = self._as_it_is(array)
+        n = len(block.addresses)
         labels = np.ascontiguousarray(labels)
-        like = block.like
-        if like.itemsize <= 2 and np.array_equal(shift, shift.clip(*_range(like)).round()):
-            shift = shift.astype(np.int32)  # Twice as many fit a vector.
-        width = 512 // shift.itemsize if sums[..., 0].size <= 1 << 14 else 128 // shift.itemsize
+        width = class_sums.strip_width(block.like)
+        height = math.ceil(n / math.ceil(n / class_sums.HEIGHT))
+        tiles = [(top, min(top + height, n)) for top in range(0, n, height)]
+        orders = self.map(lambda rows: class_sums.by_class(labels, *rows, sums.shape[1]), tiles)
 
-        def strip(lo: int) -> None:
-            rows = block.addresses + lo * like.itemsize
-            centre = shift[lo : lo + width]
-            accumulating.add_class_sums(rows, like, labels, centre, lo, sums, squares)
+        def strip(first: int) -> None:
+            tile = linear.scratch(height * width, block.like).reshape(height, width)
+            for (top, bottom), order in zip(tiles, orders, strict=True):
+                rows = block.addresses[top:bottom]
+                class_sums.add_tile(rows, order, first, tile, shift, sums, squares)
 
         self.map(strip, range(0, block.width, width))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from phalanx._compute.base import Band
 from phalanx._compute.cpu import wires
-from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.linear import scratch
 from phalanx._compute.cpu.ranks import AHEAD, fill
 from phalanx._compute.cpu.simd import at
@@ -158,4 +158,4 @@ def band_mean(
             _credit(original, band, least, most, used, work, places)
     for i in range(len(kept)):
         kept[i] += units[i] * places[i * columns : (i + 1) * columns].sum()
-    tile_rows[0] = 0  # Keeps it alive for as long as the pointer into it is used.
+    keep_alive(tile_rows)

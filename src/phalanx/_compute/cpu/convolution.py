@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from phalanx._compute.cpu import simd
-from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.linear import scratch
 from phalanx._compute.cpu.simd import GATHERED, LANES, at
 
@@ -155,7 +155,7 @@ def filter_gradient(starts: Any, errors: Any, images: Any, shape: Shape) -> Any:
                 simd.add_gathered(*places, *entries, min(_AT_ONCE, windows - lo))
     gradient = np.empty(shape, np.float32)
     _copy_lines(gradient, packed, size, False)
-    _keep_alive(values, packed, in_images, in_filter)
+    keep_alive(values, packed, in_images, in_filter)
     return gradient
 
 
@@ -185,10 +185,5 @@ def image_gradient(starts: Any, errors: Any, filters: Any, shape: Shape) -> Any:
                 simd.add_gathered(
                     window, at(in_images, k), at(packed, 0), at(in_filter, k), *entries
                 )
-    _keep_alive(packed, won, factors, in_images, in_filter)
+    keep_alive(packed, won, factors, in_images, in_filter)
     return gradient[: shape[0] * area * channels].reshape(shape)
-
-
-@kernel
-def _keep_alive(*arrays: Any) -> None:
-    """numba frees an array after its last use, and a pointer into it does not count as one."""

@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from phalanx._compute.cpu import simd
-from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.linear import scratch
 from phalanx._compute.cpu.simd import _INT64, _at, _index, _instruction, _splat, at, pointer
 from phalanx._core.arrays import Floats, Indices
@@ -164,4 +164,4 @@ def means(
                 else:
                     _gather(zero, group_picks, runs, start, at(out, g * stride + lo), divisors[g])
             picked += groups * runs
-    table[0] = last[0]  # Keeps them alive for as long as pointers into them are used.
+    keep_alive(table, sums, last)

@@ -28,6 +28,11 @@ class _QuickCache(caching.FunctionCache):  # type: ignore[misc]
             return self._load_overload(signature, context)
 
 
+@kernel
+def keep_alive(*arrays: Any) -> None:
+    """numba frees an array after its last use, and a pointer into it does not count as one."""
+
+
 class _Announcer(event.Listener):  # type: ignore[misc]
     """Says once that kernels are being compiled, so that the wait is explained."""
 

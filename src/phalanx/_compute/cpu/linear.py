@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from phalanx._compute.cpu import simd
-from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.simd import STREAMS, UNROLL, at, pointer
 from phalanx._core.arrays import Floats, Indices
 
@@ -152,7 +152,7 @@ def mix_sparse(
             divisor = divisors[i]
             for j in range(used):
                 into[j] = total[j] / divisor
-    buffer[0] = 0.0  # Keeps the buffer alive for as long as the pointer into it is used.
+    keep_alive(buffer)
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from phalanx._compute.cpu import simd
-from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.linear import scratch
 from phalanx._compute.cpu.simd import LANES, TILE_COLUMNS, TILE_ROWS, at, pointer
 from phalanx._core.arrays import Floats, Indices
@@ -128,7 +128,7 @@ def add_listed(rows: Indices, like: Any, width: int, listed: Indices, out: Float
             left = at(tile, listed[k, 0] * stride)
             right = at(tile, listed[k, 1] * stride)
             out[k] += simd.distance(left, right, steps)
-        tile[0] = 0.0  # Keeps it alive for as long as pointers into it are used.
+        keep_alive(tile)
 
 
 @kernel

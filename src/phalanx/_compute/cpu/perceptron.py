@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.products import product, workspace
 from phalanx._compute.cpu.simd import at, pointer
 from phalanx._core.arrays import Indices
@@ -118,9 +118,10 @@ def add_gradients(
             a = (_address(errors), outputs, 1)
             b = (_address(weights) + 4 * start, inputs, 1)
             product((_address(below), inputs, 1), 0.0, a, b, len(x), inputs, outputs, space)
-            errors, spent = below, errors
-            spent[0, 0] = 0  # Keeps them alive for as long as their address is used.
-    return len(activations) > 0 and errors.size > 0
+            keep_alive(errors)
+            errors = below
+    keep_alive(activations, errors)
+    return True
 
 
 @kernel

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from phalanx._compute.cpu import simd
-from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.linear import scratch
 from phalanx._compute.cpu.simd import LANES, PANEL_ROWS, PANEL_VECTORS, at, pointer
 
@@ -73,7 +73,7 @@ def _add_block(c: Matrix, beta: float, a: Matrix, m: int, n: int, depth: int, sp
                 for j in range(min(width, n - lo)):
                     row[j] = keep * row[j] + computed[j] if keep else computed[j]
             lo += width
-    offsets[0] = 0  # Keeps them alive for as long as the pointer is used.
+    keep_alive(offsets)
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from phalanx._compute.cpu import wires
-from phalanx._compute.cpu.jit import kernel
+from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.linear import scratch
 from phalanx._compute.cpu.simd import at, pointer
 from phalanx._compute.cpu.wires import SORT_BYTES
@@ -162,5 +162,5 @@ def window_mean(
     for i in range(len(kept)):
         for j in range(columns):
             kept[i] += places[i * columns + j]
-    tile_rows[0] = 0  # Keeps it alive for as long as the pointer into it is used.
+    keep_alive(tile_rows)
     return finite
