@@ -180,6 +180,10 @@ def test_the_indicator_drops_those_who_have_not_forgotten():
     first = aggregate(base.expand(4, -1), spec, base=base, state=None, **given)
     assert first.measurements["indicator/dropped"] == []
     assert norm(first.value - base) > 1
+    assert first.measurements["indicator/learned"] == 1
+    with pytest.warns(phalanx.PhalanxWarning, match="has not learned"):
+        pinned = aggregate(base[None], "indicator(rows=30, pull=9)", base=base, state=None, **given)
+    assert pinned.measurements["indicator/learned"] < 0.6
     forgetful = base + 0.01 * torch.randn(3, len(base))
     forgetful[:, -99:] *= 0
     forgetful[:, -99:-3] = -first.value[-99:-3].reshape(1, -1)

@@ -161,7 +161,7 @@ def add_tile(
     for v in range(variables):
         start = 0
         for k in range(np.count_nonzero(by.ends[v])):
-            end = np.int64(by.ends[v, k])
+            end = int(by.ends[v, k])
             cell = (v * count + by.classes[v, k]) * stride + first
             for byte in range(0, 8 * width + 63, 64):
                 prefetch(np.int64(sums.ctypes.data) + 8 * (cell + stride) + byte)

@@ -13,6 +13,10 @@ _NOBODY_FORGOT = (
     "No client has forgotten the task that indicator planted, so it cannot tell who attacks, and "
     "keeps all. It needs more local training, such as local_epochs=2 with optimizer='heavy_ball'."
 )
+_NOT_LEARNED = (
+    "The model has not learned the task that indicator planted, so honest clients may be dropped "
+    "by chance. A model without batch norm can need a lower pull, such as indicator(pull=0.02)."
+)
 
 
 class Indicator(Unconditional, Rule, name="indicator"):
@@ -23,7 +27,7 @@ class Indicator(Unconditional, Rule, name="indicator"):
     The planting is part of the result, so the server's rate must be 1. It leaves running statistics
     as they are. Start late, and give clients steps enough to forget: a round in which nobody has
     forgotten shows nothing, so it keeps everybody, with a warning. Nothing is proved of it, and it
-    does not bound a large update.
+    does not bound a large update. `learned` measures the accuracy that the planting has reached.
     Outside the simulator, `root_data` shows it the shape of an input.
     """
 
@@ -71,12 +75,16 @@ class Indicator(Unconditional, Rule, name="indicator"):
                 warn(_NOBODY_FORGOT)
         change = stack.combined(kept, max(kept.sum(), 1))[0]
         is_planted = False
+        measurements = dropped(stack, kept)
         if round.index + 2 >= self.start:
             taught = stack.asarray(self._plant_task(base + change, (x, y), round)) - base
             is_planted = bool(stack.xp.isfinite(taught).all())
             if is_planted:
                 change = taught
-        return Step(change, {"seed": seed, "planted": is_planted}, dropped(stack, kept), kept)
+                measurements["learned"] = float(model.accuracy(base + taught, (x, y)))
+                if measurements["learned"] < self.threshold:
+                    warn(_NOT_LEARNED)
+        return Step(change, {"seed": seed, "planted": is_planted}, measurements, kept)
 
     def _plant_task(self, weights: Array, data: tuple[Any, Any], round: Round) -> Array:
         """Train `weights` on the planted task, with a pull back towards where they began."""
