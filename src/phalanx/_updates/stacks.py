@@ -60,6 +60,11 @@ def finite_rows(stack: Stack) -> NDArray[np.bool_]:
     return np.isfinite(stack._squares())
 
 
+def note_squares(stack: Stack, squares: Floats) -> None:
+    """Give a new stack its rows' squared norms, so that screening need not read them."""
+    stack._known = {"squares": squares}
+
+
 def safe_scale(stack: Stack) -> float:
     """A factor that keeps sums of the rows' squared distances finite."""
     return stack._scale()

@@ -7,6 +7,7 @@ weighted mean that it returns, to rounding. A rank statistic is estimated on a s
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -25,29 +26,34 @@ FEWEST_COLUMNS = 4 * SAMPLE
 
 
 class Previews:
-    """One round's previews, of attackers who send the honest mean plus multiples of a direction.
+    """One round's previews, of attackers who send the honest `mean` plus multiples of a direction.
 
     Harm is the result's shift from that mean along `heading`, a unit vector, or without one the
     shift's length. `reach` is about how far the attackers can move each column.
     """
 
-    def __init__(self, context: AttackContext, reach: Floats, heading: Floats | None) -> None:
+    def __init__(
+        self, context: AttackContext, mean: Floats, reach: Floats, heading: Floats | None
+    ) -> None:
         self._context = context
         self._clean = stacks.source_of(context.clean)
         self._honest = np.delete(np.arange(self._clean.n), context.rows)
+        self._mean = mean
         self._reach = reach
         self._heading = heading
         self._sketches: dict[tuple[str, sources.View], Floats] = {}
+        self._polynomials: dict[str, tuple[Any, Any, Any]] = {}
+        """For each direction, an attacker's squared norm as a quadratic in its scale."""
 
     @classmethod
     def where_they_pay(
-        cls, context: AttackContext, reach: Floats, heading: Floats | None
+        cls, context: AttackContext, mean: Floats, reach: Floats, heading: Floats | None
     ) -> "Previews | None":
         """The previews, for long updates on the host that go straight to a defence; else None."""
         clean = stacks.source_of(context.clean)
         is_long = clean.d >= FEWEST_COLUMNS and len(context.rows) < clean.n
         is_direct = isinstance(context.defence, DefenceProbe) and clean.backend.device is None
-        return cls(context, reach, heading) if is_long and is_direct else None
+        return cls(context, mean, reach, heading) if is_long and is_direct else None
 
     def harm(self, name: str, direction: Floats, scales: Floats) -> float:
         """The harm of these scales, one for each attacker, of the direction that has this name.
@@ -67,7 +73,19 @@ class Previews:
 
         stack = stacks.derived(context.clean, Sketched(self._clean, rows), context.clean.ids)
         with np.errstate(all="ignore"):
+            stacks.note_squares(stack, self._squares(name, direction, scales))
             return self._measured(stacks.source_of(context.defence(stack).row), name, direction)
+
+    def _squares(self, name: str, direction: Floats, scales: Floats) -> Floats:
+        """Every row's squared norm. A rank statistic asks for no more, and so needs no image."""
+        if name not in self._polynomials:
+            mean = self._mean
+            self._polynomials[name] = direction @ direction, 2 * (mean @ direction), mean @ mean
+        a, b, c = self._polynomials[name]
+        squares = np.empty(self._clean.n)
+        squares[self._honest] = self._honest_squares
+        squares[self._context.rows] = np.maximum((a * scales + b) * scales + c, 0)
+        return squares
 
     def _measured(self, result: Source, name: str, direction: Floats) -> float:
         """The harm of a result: exact if it has an image, and otherwise from the sample."""
@@ -113,6 +131,10 @@ class Previews:
         if (sample := sample_columns(importance, SAMPLE)) is None:
             raise NotSketchedError
         return sample
+
+    @functools.cached_property
+    def _honest_squares(self) -> Floats:
+        return passes.squares(self._clean.take(self._honest))
 
     @functools.cached_property
     def _honest_sample(self) -> Floats:

@@ -65,7 +65,7 @@ class Steering:
         self._directions: dict[str, Array] = {}
         # A rank statistic gives way by some honest deviations or, if outvoted, as it is pushed.
         reach = deviation + abs(self._direction("course"))
-        self._previews = view._previews(reach, self._heading)
+        self._previews = view._previews(self._mean, reach, self._heading)
         self._harms: dict[Move, float] = {}
         self._most: tuple[float, Move, Array] | None = None
         """The most harmful move that has been probed, whose shift will be asked for."""

@@ -295,10 +295,10 @@ class View:
         keys = [seeds.derive(*purpose, key) for key in ids]
         return stacks.backend_of(self._context.clean).random_rows(kind, keys, self.size)
 
-    def _previews(self, reach: Array, heading: Array | None) -> Previews | None:
+    def _previews(self, mean: Array, reach: Array, heading: Array | None) -> Previews | None:
         """Cheap stand-ins for `probe`, which `Steering` searches on."""
         self._require_sight("defence")
-        return Previews.where_they_pay(self._context, reach, heading)
+        return Previews.where_they_pay(self._context, mean, reach, heading)
 
     @cached_property
     def _honest_mean(self) -> Array:
