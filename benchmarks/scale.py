@@ -1,12 +1,14 @@
 """How time and memory grow: with n and d, with the population, with workers, and with files."""
 
 import functools
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
+import unittest.mock
 from pathlib import Path
 
 import numpy as np
@@ -103,11 +105,13 @@ def command(*arguments: object) -> tuple[float, float]:
 def workers() -> None:
     study = ["compare", "--model=linear", *(f"--seed={seed}" for seed in range(6))]
     command(*study, "--rounds=1")
-    one, two = command(*study)[0], command(*study, "--workers=2")[0]
-    row = [f"{one:.0f}", f"{two:.0f}", f"{one / two:.2f}×"]
+    with unittest.mock.patch.dict(os.environ, PHALANX_NUM_THREADS="1"):
+        one = command(*study)[0]
+    others = command(*study)[0], command(*study, "--workers=2")[0]
+    row = [f"{one:.0f}", *(f"{seconds:.0f} ({one / seconds:.2f}×)" for seconds in others)]
     show(
         "120 runs of linear, start-up included",
-        ["One process, s", "Two workers, s", "Speed-up"],
+        ["One core, s", "The default, s", "`--workers 2`, s"],
         [row],
     )
 

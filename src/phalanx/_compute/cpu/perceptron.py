@@ -11,11 +11,13 @@ import numpy as np
 
 from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.products import product, workspace
-from phalanx._compute.cpu.simd import at, pointer
+from phalanx._compute.cpu.simd import at, pointer, prefetch
 from phalanx._core.arrays import Indices
 
 IGNORED = -100
 """The label that torch's cross-entropy passes over."""
+_FETCHED = 1024
+"""So many bytes of a row are asked for ahead. The processor follows a longer row by itself."""
 
 
 @kernel
@@ -167,6 +169,9 @@ def pixels(stored: Any, rows: Indices) -> Any:
     for i, row in enumerate(rows):
         if not 0 <= row < len(stored):
             raise IndexError("A row is out of range.")
+        following = _address(stored) + rows[min(i + 2, len(rows) - 1)] * width
+        for byte in range(0, min(width, _FETCHED), 64):
+            prefetch(following + byte)
         source = at(stored, row * width)
         into = at(out, i * width)
         for j in range(width):

@@ -36,8 +36,9 @@ def _auc(logits: Tensor, truth: Indices, classes: Indices) -> float | None:
     """The mean area under each class's ROC curve against the rest; None for a single class."""
     if len(classes) < 2:
         return None
-    scores = logits.detach().cpu().double().log_softmax(1).float().numpy()
-    return float(np.mean([_area(scores[:, k], truth == k) for k in classes]))
+    by_class = logits.detach().cpu().T.contiguous()  # Few classes would not fill a vector.
+    scores = by_class.double().log_softmax(0).float().numpy()
+    return float(np.mean([_area(scores[k], truth == k) for k in classes]))
 
 
 def _area(scores: Floats, is_positive: Indices) -> float:
