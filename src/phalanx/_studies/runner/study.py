@@ -18,11 +18,12 @@ from phalanx._simulation.plan import Plan
 from phalanx._studies.results.run import Run
 from phalanx._studies.runner import curves
 from phalanx._studies.runner.execution import execute
+from phalanx._studies.runner.forks import Advance, side_by_side
 from phalanx._studies.runner.plans import Inapplicable
 from phalanx._studies.runner.prefix_groups import PrefixGroup, PrefixGroups
 from phalanx._studies.runner.request import Request
 from phalanx._studies.runner.shared_prefix import run_prefix
-from phalanx._studies.runner.side_by_side import processes_for, side_by_side
+from phalanx._studies.runner.when_to_fork import processes_for
 from phalanx._studies.store.folder import OPTIONAL, REPORT
 from phalanx._studies.store.keys import Keys, revisions
 from phalanx._studies.store.store import Store
@@ -31,7 +32,6 @@ from phalanx._studies.tables.comparison import Comparison
 from phalanx.errors import warn
 
 T = TypeVar("T")
-Advance = Callable[[int], None]
 Failure = dict[str, Any]
 _PACKAGE = str(Path(__file__).parents[2])
 

@@ -1,8 +1,7 @@
-"""Small runs side by side, each core in a forked copy of this process.
+"""Jobs side by side, each core in a forked copy of this process.
 
-A round of a small model is about half Python, which threads cannot share. A fork starts at once
-and already holds the data. Only Phalanx's own code is run there, since a user's may count on
-changing this process. Whatever a fork does not finish is left for the caller to run itself.
+A fork starts at once, and already holds the jobs and their data. Whatever a fork does not finish is
+left for the caller to run itself.
 """
 
 import collections
@@ -17,7 +16,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -25,50 +24,22 @@ from typing import Any, TypeVar
 import torch
 
 from phalanx._compute import threads
-from phalanx._simulation.plan import Plan
-from phalanx._studies.store.keys import has_only_builtins
 
 T = TypeVar("T")
 Advance = Callable[[int], None]
 Job = Callable[[Advance], T]
 Claim = Callable[[str], AbstractContextManager[bool]]
 
-_MOST_PROCESSES = 8
-_MOST_VALUES = 1 << 22
-"""Clients × weights. Threads share larger rounds well, and each fork would hold one in memory."""
-_LEAST_SECONDS = 2.0
-"""A fork loads its kernels anew, which a shorter study does not win back."""
-_ROUND_SECONDS, _VALUE_SECONDS, _PROBING = 1.5e-3, 5e-9, 4
-"""A low guess at a round: so long, and so much for each value of each step; and so many times that
-under an attack that probes the defence."""
 _REPORT_SECONDS = 0.2
+_shown: dict[Any, Any] = {}
+"""The registry in which Python notes the warnings that it has shown."""
 
 
-def processes_for(plans: Collection[Plan]) -> int:
-    """How many processes should share these plans; 1 if they are best run in this one."""
-    if not (_can_fork() and all(map(_suits_a_fork, plans))):
-        return 1
-    if sum(map(_guessed_seconds, plans)) < _LEAST_SECONDS:
-        return 1
-    return min(threads.count(), len(plans), _MOST_PROCESSES)
-
-
-def _can_fork() -> bool:
-    """Another's thread may hold a lock, which would stay shut for good in the fork."""
+def can_fork() -> bool:
+    """Whether a fork is safe. Another's thread may hold a lock that the fork could never get."""
     others = (each for each in threading.enumerate() if each is not threading.current_thread())
     is_alone = all(each.name.startswith(threads.NAME) for each in others)
     return sys.platform == "linux" and is_alone and not multiprocessing.current_process().daemon
-
-
-def _suits_a_fork(plan: Plan) -> bool:
-    is_small = plan.clients * plan.update_size <= _MOST_VALUES
-    return is_small and plan.device.type == "cpu" and has_only_builtins(plan)
-
-
-def _guessed_seconds(plan: Plan) -> float:
-    values = plan.cohort_size * plan.update_size * (plan.config.local_steps or 1)
-    clean = plan.rounds * (_ROUND_SECONDS + _VALUE_SECONDS * values)
-    return clean * _PROBING if plan.probes_defence else clean
 
 
 def side_by_side(
@@ -99,23 +70,22 @@ def side_by_side(
                 continue
             for pipe in wait(list(busy)):
                 kind, content = _message(pipe)
-                if kind in ("rounds", "log"):
-                    (advance if kind == "rounds" else logging.getLogger("phalanx").handle)(content)
-                    continue
-                key, held = busy.pop(pipe)
-                idle += [] if kind == "dead" else [pipe]
-                with held:
-                    if kind == "result":
-                        yield key, _after_its_warnings(*content)
-
-
-_shown: dict[Any, Any] = {}
-"""The registry in which Python notes the warnings that it has shown."""
+                if kind == "rounds":
+                    advance(content)
+                elif kind == "log":
+                    logging.getLogger("phalanx").handle(content)
+                else:
+                    key, held = busy.pop(pipe)
+                    if kind != "dead":
+                        idle.append(pipe)
+                    with held:
+                        if kind == "result":
+                            yield key, _after_its_warnings(*content)
 
 
 def _after_its_warnings(result: T, caught: list[tuple[Any, ...]]) -> T:
     for warning in caught:
-        warnings.warn_explicit(*warning, registry=_shown)  # type: ignore[call-overload,unused-ignore]
+        warnings.warn_explicit(*warning, registry=_shown)
     return result
 
 
@@ -125,6 +95,7 @@ def _send(pipe: Connection, message: Any) -> None:
 
 
 def _message(pipe: Any) -> tuple[str, Any]:
+    """A fork's next word: "rounds", "log", a "result", or that it "failed" or is "dead"."""
     try:
         kind, content = pickle.loads(pipe.recv_bytes())
     except (EOFError, OSError):
@@ -140,7 +111,7 @@ def _forks(jobs: Mapping[str, Job[Any]], count: int) -> Iterator[list[Any]]:
     forks = []
     try:
         with warnings.catch_warnings(), contextlib.suppress(OSError):  # The system may allow fewer.
-            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # See `_can_fork`.
+            warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # See `can_fork`.
             for _ in range(count):
                 ours, theirs = context.Pipe()
                 arguments = jobs, theirs, [*pipes, ours], threads.count() // count
@@ -197,12 +168,12 @@ def _serve(
     for end in parents_ends:
         end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent hears Ctrl-C, and ends its forks.
-    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # Not through its progress bar.
+    sys.stdout = sys.stderr = None  # Or it would print again what the parent has yet to flush.
     gc.freeze()  # A collection would write to the parent's pages, and so copy them.
     torch.set_num_threads(1)  # The threads of its OpenMP did not come along.
     reporter = _Reporter(pipe)
     logger = logging.getLogger("phalanx")
-    logger.handlers = [logging.handlers.QueueHandler(reporter)]  # type: ignore[arg-type,unused-ignore]
+    logger.handlers = [logging.handlers.QueueHandler(reporter)]
     logger.propagate = False
     with threads.limited(cores), contextlib.suppress(EOFError, OSError):
         while True:

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import phalanx
-from phalanx._studies.runner import side_by_side as forks
 from phalanx._studies.runner import study
-from phalanx._studies.runner.side_by_side import side_by_side
+from phalanx._studies.runner.forks import side_by_side
+from phalanx._studies.runner.when_to_fork import processes_for
 from phalanx.errors import PhalanxWarning, warn
 from support.methods import images
 
@@ -88,6 +88,14 @@ def test_progress_logs_warnings_and_tensors_reach_the_caller(caplog):
     assert caplog.messages == ["A long wait."] * 2
 
 
+def test_what_waits_in_a_buffer_behind_a_progress_bar_is_printed_once(tmp_path, monkeypatch):
+    with open(tmp_path / "out", "w") as out:
+        monkeypatch.setattr(sys, "__stdout__", out)
+        out.write("once")
+        assert dict(side_by_side({"a": lambda advance: 1}, 1, int)) == {"a": 1}
+    assert (tmp_path / "out").read_text() == "once"
+
+
 def test_a_job_runs_only_under_its_claim():
     held = set()
 
@@ -108,7 +116,7 @@ def test_only_long_studies_of_small_builtin_runs_fork(monkeypatch):
         pass
 
     def count(plans):
-        raise Counted(forks.processes_for(plans))
+        raise Counted(processes_for(plans))
 
     def processes(**more):
         with pytest.raises(Counted) as caught:
