@@ -110,7 +110,7 @@ def workers() -> None:
     others = command(*study)[0], command(*study, "--workers=2")[0]
     row = [f"{one:.0f}", *(f"{seconds:.0f} ({one / seconds:.2f}×)" for seconds in others)]
     show(
-        "120 runs of linear, start-up included",
+        "The default table for linear at six seeds, start-up included",
         ["One core, s", "The default, s", "`--workers 2`, s"],
         [row],
     )

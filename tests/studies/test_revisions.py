@@ -38,6 +38,20 @@ def test_first_defaults_never_change():
     assert pins.first_defaults(Config) == PINS["settings"], f"Give `first`. {RECORD}"
 
 
+@pytest.mark.parametrize(
+    ("model", "attack", "is_revised"),
+    [
+        ("mlp(hidden=2000)", "adaptive", True),
+        ("mlp(hidden=2000)", "ipm", False),
+        ("linear", "adaptive", False),
+    ],
+)
+def test_only_runs_that_may_search_on_previews_have_that_revision(model, attack, is_revised):
+    settings = QUICK | {"model": model, "attack": attack, "byzantine": 1, "rule": "median"}
+    (run,) = phalanx.compare(**settings).runs
+    assert ("previews" in run.revisions.get("attack", {})) == is_revised
+
+
 def test_a_new_revision_is_computed_again_and_kept_apart(tmp_path, monkeypatch, cli):
     def computed(rule):
         return phalanx.compare(**QUICK, rule=rule, f=1, out=tmp_path).computed

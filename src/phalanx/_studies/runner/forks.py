@@ -173,7 +173,7 @@ def _serve(
     torch.set_num_threads(1)  # The threads of its OpenMP did not come along.
     reporter = _Reporter(pipe)
     logger = logging.getLogger("phalanx")
-    logger.handlers = [logging.handlers.QueueHandler(reporter)]
+    logger.handlers = [logging.handlers.QueueHandler(reporter)]  # type: ignore[arg-type]
     logger.propagate = False
     with threads.limited(cores), contextlib.suppress(EOFError, OSError):
         while True:

@@ -40,7 +40,7 @@ class Steering:
     0 or `aimless`. The directions tried are the course, its signs, its signs times the honest
     deviation, and `others`, which are made only when they are needed.
 
-    Long updates are searched on previews, which cost a tenth of a probe or less. The move that is
+    Long updates are searched on previews, which cost a small part of a probe. The move that is
     found is then probed, and if the two disagree, the search is made again on probes alone.
     """
 
