@@ -84,8 +84,8 @@ def side_by_side(
 
 
 def _after_its_warnings(result: T, caught: list[tuple[Any, ...]]) -> T:
-    for warning in caught:
-        warnings.warn_explicit(*warning, registry=_shown)
+    for message, category, filename, line in caught:
+        warnings.warn_explicit(message, category, filename, line, registry=_shown)
     return result
 
 
