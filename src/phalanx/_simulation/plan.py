@@ -304,11 +304,6 @@ class Plan(Draft):
         return sum(map(math.prod, self.shapes.values()))
 
     @property
-    def probes_defence(self) -> bool:
-        """Whether its attackers may try their updates on the defence."""
-        return any(attack.sees == "defence" for attack in self.attack.attacks)
-
-    @property
     def wants_clean_run(self) -> bool:
         """Whether its trigger is also to be measured on the unattacked run's final model."""
         is_measured = self.attack.measured_backdoor is not None

@@ -1,6 +1,5 @@
 """`compare`: the table of attacks against defences."""
 
-import math
 from typing import Unpack
 
 from phalanx._core.component import resolve
@@ -112,7 +111,7 @@ def _default_axes(request: Request, planner: Planner) -> dict[str, list[str]]:
     protocols = [resolve(Protocol, config.protocol) for config in configs]
     can_plan = all(protocol.has_server and protocol.waits_for_cohort for protocol in protocols)
     plan = planner.preview(configs[0])
-    is_small = plan.cohort_size * sum(map(math.prod, plan.shapes.values())) <= _SMALL_STACK
+    is_small = plan.cohort_size * plan.update_size <= _SMALL_STACK
     probing = ["adaptive"] * (is_small or not can_plan) + ["lookahead"] * can_plan
     return {"rule": _default_rules(plan), "attack": [*_FIXED_ATTACKS, *probing]}
 

@@ -244,7 +244,7 @@ def _kind(attack: AttackChain) -> str:
     """Attacks race only their own kind: those that plan ahead start slowly, and would all lose."""
     if attack.plans_ahead:
         return "planning"
-    return "probing" if any(each.sees == "defence" for each in attack.attacks) else "fixed"
+    return "probing" if attack.probes_defence else "fixed"
 
 
 def _attacked(clean: Plan, attack: str) -> Plan:

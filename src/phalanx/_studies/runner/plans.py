@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -215,7 +214,7 @@ class Planner:
 
 
 def _check_memory(plan: Plan) -> None:
-    size = sum(map(math.prod, plan.shapes.values()))
+    size = plan.update_size
     memory.require(
         4 * plan.cohort_size * size,
         f"A round of {plan.cohort_size:,} updates of {size:,} numbers",

@@ -38,4 +38,4 @@ def _suits_a_fork(plan: Plan) -> bool:
 def _guessed_seconds(plan: Plan) -> float:
     values = plan.cohort_size * plan.update_size * (plan.config.local_steps or 1)
     clean = plan.rounds * (_ROUND_SECONDS + _VALUE_SECONDS * values)
-    return clean * _PROBING if plan.probes_defence else clean
+    return clean * _PROBING if plan.attack.probes_defence else clean

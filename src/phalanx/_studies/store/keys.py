@@ -59,7 +59,7 @@ def revisions(plan: Plan) -> dict[str, dict[str, int]]:
         by_setting["model"]["frozen layers"] = 1  # They were once put in training mode.
     if plan.attack.freezers:
         by_setting["attack"]["first mask"] = 1  # A run's first round once had none.
-    if plan.probes_defence and plan.update_size >= FEWEST_COLUMNS:
+    if plan.attack.probes_defence and plan.update_size >= FEWEST_COLUMNS:
         by_setting["attack"]["previews"] = 1  # Every move was once tried on the whole stack.
     if plan.config.local_epochs and plan.defence.needs.keys() & {"reference", "root_data"}:
         by_setting["rule"]["server's steps"] = 1  # It once made epochs over its few rows.

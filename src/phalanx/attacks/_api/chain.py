@@ -114,6 +114,11 @@ class AttackChain:
         chosen = self.backdoor.attack.choose_rare(data.train.x, data.train.y, rng)
         return np.unique(np.asarray([] if chosen is None else chosen, np.int64))
 
+    @property
+    def probes_defence(self) -> bool:
+        """Whether the attackers may try their updates on the defence."""
+        return any(attack.sees == "defence" for attack in self.attacks)
+
     def fitted(self, trigger: Trigger, rare: Any) -> "AttackChain":
         """The chain with copies of its backdoors that know the data's trigger and rare rows."""
         attacks = list(self.attacks)
