@@ -1,5 +1,6 @@
 import csv
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -50,6 +51,31 @@ def test_a_defence_that_has_lost_is_dropped_and_none_may_stand():
     assert list(advice.ranking[0]["attacked"]) == [1]
     assert (advice.recommended, advice.deploy, advice.gate) == (None, [], ["No defence stands."])
     assert "None of these defences stands" in str(advice)
+
+
+@pytest.mark.parametrize(
+    ("scores", "withstands", "doubted", "said"),
+    [
+        ((0.9, 0.9), 3, [], "It withstands 3 of 10"),
+        ((0.9, 0.81), 3, [3], "in doubt: they show it for only 1."),
+        ((0.81, 0.9), 3, [1], "in doubt: they show it for none."),
+        ((0.9, 0.79), 1, [3], "It withstands 1 of 10"),
+        ((0.79, 0.5), 0, [1], "none keeps the score. These seeds leave that in doubt for median."),
+    ],
+)
+def test_a_verdict_that_other_seeds_may_reverse_is_said_to_be_in_doubt(
+    scores, withstands, doubted, said
+):
+    advice = phalanx.advise(**QUICK, rule="median", byzantine=[1, 3])
+    found = {"attacked": dict(zip((1, 3), scores, strict=True)), "intervals": {1: 0.02, 3: 0.02}}
+    ranking = [advice.ranking[0] | found | {"withstands": withstands}]
+    recommended = "median" if withstands else None
+    advice = replace(advice, ranking=ranking, threshold=0.8, recommended=recommended)
+    assert advice.to_dict()["in_doubt"] == {"median": doubted}
+    text = " ".join(str(advice).split())
+    assert said in text
+    assert text.count("0.020 ?") == len(doubted)
+    assert (f"median {withstands} ?" in text) == ("they show" in said)
 
 
 def test_a_count_is_withstood_only_with_every_smaller_one():

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 CAVEAT = "A stronger attack than the suite's, or other data, may break a defence that stands here."
 _MAIN_SETTINGS = ("model", "protocol", "clients", "partition", "rounds")
 _BY_COUNT = ("attacked", "intervals", "worst_attacks", "rates", "faults")
+_DERIVED = ("in_doubt", "caveat")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,9 +67,24 @@ class Advice(Displayed):
     unsaved: int = 0
     """How many it could not store."""
 
+    @property
+    def in_doubt(self) -> dict[str, list[int]]:
+        """For each rule, the counts at which the threshold lies inside the score's 95% interval.
+        On other seeds, the defence may stand or fall there."""
+        return {entry["rule"]: self._doubted_counts(entry) for entry in self.ranking}
+
+    def _doubted_counts(self, entry: dict[str, Any]) -> list[int]:
+        return [
+            count
+            for count, score in entry["attacked"].items()
+            if score is not None
+            and self.threshold is not None
+            and abs(score - self.threshold) < (entry["intervals"][count] or 0.0)
+        ]
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
-        return dict(jsonable(asdict(self)), caveat=CAVEAT)
+        return dict(jsonable(asdict(self)), in_doubt=self.in_doubt, caveat=CAVEAT)
 
     @classmethod
     def _from_dict(cls, stored: dict[str, Any]) -> "Advice":
@@ -76,7 +92,7 @@ class Advice(Displayed):
             entry | {name: {int(k): v for k, v in entry[name].items()} for name in _BY_COUNT}
             for entry in stored["ranking"]
         ]
-        values: dict[str, Any] = {k: v for k, v in stored.items() if k != "caveat"}
+        values: dict[str, Any] = {k: v for k, v in stored.items() if k not in _DERIVED}
         values["ranking"] = ranking
         return cls(**values)
 
@@ -105,20 +121,28 @@ def rankings(advice: Advice) -> dict[str, list[list[str]]]:
     by_needs: dict[str, list[list[str]]] = {}
     for entry in advice.ranking:
         clean = "-" if entry["clean"] is None else number(entry["clean"], advice.headline)
-        cells = [_cell(entry, count, advice.headline) for count in advice.counts]
+        cells = [_cell(advice, entry, count) for count in advice.counts]
+        withstands = str(entry["withstands"]) + " ?" * bool(_unproven_counts(advice, entry))
         rate = "-" if entry["lr"] is None else f"{entry['lr']:g}"
-        row = [entry["rule"], str(entry["withstands"]), clean, *cells, rate]
+        row = [entry["rule"], withstands, clean, *cells, rate]
         by_needs.setdefault(entry["needs"], [header]).append(row)
     return by_needs
 
 
-def _cell(entry: dict[str, Any], count: int, headline: str) -> str:
+def _unproven_counts(advice: Advice, entry: dict[str, Any]) -> list[int]:
+    """The counts that a defence withstands on average, but not beyond doubt."""
+    return [count for count in advice.in_doubt[entry["rule"]] if count <= entry["withstands"]]
+
+
+def _cell(advice: Advice, entry: dict[str, Any], count: int) -> str:
     if (score := entry["attacked"].get(count)) is None:
         return "n/a" if count in entry["faults"] else "-"
-    text = number(score, headline)
+    text = number(score, advice.headline)
     if (interval := entry["intervals"][count]) is not None:
-        text += f" ± {number(interval, headline)}"
-    return text + " !" * (count in entry["faults"])
+        text += f" ± {number(interval, advice.headline)}"
+    if count in entry["faults"]:
+        return f"{text} !"
+    return text + " ?" * (count in advice.in_doubt[entry["rule"]])
 
 
 def footnotes(advice: Advice) -> list[str]:
@@ -138,6 +162,11 @@ def footnotes(advice: Advice) -> list[str]:
     tried = [entry["attacked"].keys() | entry["faults"].keys() for entry in advice.ranking]
     if advice.has_learned and any(len(counts) < len(advice.counts) for counts in tried):
         notes.append("A dash marks a count that was not tried, since the defence had lost.")
+    if any(advice.in_doubt.values()):
+        notes.append(
+            f"A question mark shows that {threshold} lies inside an interval, so other seeds may "
+            "give the other verdict. A higher --confirm narrows the intervals."
+        )
     for entry in advice.ranking:
         for count, fault in entry["faults"].items():
             notes.append(f"{entry['rule']}, against {count}: {fault}")
@@ -154,15 +183,23 @@ def answer(advice: Advice) -> list[str]:
         ]
     clients = advice.config["clients"]
     if advice.recommended is None:
+        least = advice.counts[0]
+        close = [rule for rule, counts in advice.in_doubt.items() if least in counts]
         return [
             "None of these defences stands.",
-            f"With {advice.counts[0]} of {clients} clients attacking, none keeps the score.",
+            f"With {least} of {clients} clients attacking, none keeps the score.",
+            *[f"These seeds leave that in doubt for {', '.join(close)}."] * bool(close),
         ]
     best = advice.ranking[0]
     count = best["withstands"]
     limit = ", the most that were tried" * (count == advice.counts[-1])
+    claim = f"{count} of {clients} clients attacking{limit}, and needs {best['needs']}."
+    if not (unproven := _unproven_counts(advice, best)):
+        return [f"Use {best['rule']}.", f"It withstands {claim}", CAVEAT]
+    sure = max((each for each in advice.counts if each < min(unproven)), default=0)
     return [
         f"Use {best['rule']}.",
-        f"It withstands {count} of {clients} clients attacking{limit}, and needs {best['needs']}.",
+        f"On average it withstands {claim}",
+        f"These seeds leave that in doubt: they show it for {f'only {sure}' if sure else 'none'}.",
         CAVEAT,
     ]
