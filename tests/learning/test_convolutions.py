@@ -160,5 +160,5 @@ def test_a_long_loop_says_so_once_after_its_first_steps(monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("phalanx"), "propagate", True)
     for seconds, said in (0.01, 0), (0.5, 1), (0.5, 1):
         for step in waiting.announced(range(200), "testing"):
-            assert step < 2 or caplog.text.count("about 100 seconds") == said
+            assert step < 2 or caplog.text.count("can take 100 seconds") == said
             clock[0] += seconds

@@ -196,6 +196,31 @@ def test_the_indicator_drops_those_who_have_not_forgotten():
     assert second.measurements["indicator/dropped"] == []
 
 
+@pytest.mark.parametrize(("rate", "settles"), [(0.05, True), (1e-4, False)])
+def test_the_indicator_skips_a_plateau_but_not_slow_progress(rate, settles):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(30, 3))
+    batches = []
+    model.register_forward_hook(lambda *_: batches.append(1))
+    base = nn.utils.parameters_to_vector(model.parameters()).detach()
+    given = {"model": model, "root_data": (np.zeros((2, 30), "f4"), [0, 1]), "seed": 0}
+
+    def planted(**options):
+        batches.clear()
+        rule = rules.Indicator(rows=200, rate=rate, pull=0.05, threshold=0.1, **options)
+        change = aggregate(base[None], rule, base=base, state=None, **given).value - base
+        return change, len(batches)
+
+    (whole, all_batches), (short, some_batches) = planted(skips_plateau=False), planted()
+    if settles:
+        assert some_batches < all_batches / 2
+        elsewhere_on_it = [planted(skips_plateau=False, epochs=k)[0] for k in (100, 170)]
+        assert all(norm(short - whole) < norm(other - whole) for other in elsewhere_on_it)
+    else:
+        assert some_batches == all_batches
+        assert torch.equal(short, whole)
+
+
 def test_crfl_predicts_by_a_vote_at_the_end():
     class Rigged(rules.Mean):
         def voting_models(self, state, rng):

@@ -12,6 +12,7 @@ from phalanx._core import arrays
 from phalanx._core.arrays import Array
 from phalanx._core.inputs import Shapes
 from phalanx._learning.model.functional import FunctionalModule
+from phalanx._learning.model.plateau import WINDOW, Plateau
 from phalanx._learning.model.waiting import announced
 from phalanx._learning.objectives.criterion import Criterion
 from phalanx._updates.layout import Layer
@@ -136,16 +137,23 @@ class TorchModelFunction(ModelFunction):
         momentum: float = 0.9,
         batch: int = 64,
         loss: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor] | None = None,
+        skips_plateau: bool = False,
     ) -> Tensor:
         trained = self._weights(weights).detach().clone()
         x, y = (self._tensor(part).detach() for part in data)
         velocity = torch.zeros_like(trained)
-        for _ in announced(range(epochs), f"training the model for {epochs:,} epochs"):
-            for rows in self._tensor(rng.permutation(len(y))).split(batch):
+        plateau = Plateau()
+        for epoch in announced(range(epochs), f"training the model for {epochs:,} epochs"):
+            order = rng.permutation(len(y))  # Skipped epochs draw too, so the last keep theirs.
+            if plateau.is_reached and epoch < epochs - WINDOW:
+                continue
+            for rows in self._tensor(order).split(batch):
                 with torch.enable_grad():
                     at = trained.detach().requires_grad_()
                     (slope,) = torch.autograd.grad((loss or self.loss)(at, (x[rows], y[rows])), at)
                 trained.sub_(velocity.mul_(momentum).add_(slope), alpha=rate)
+            if skips_plateau:
+                plateau.watch(trained)
         return trained
 
     def module(self, weights: Array) -> Any:

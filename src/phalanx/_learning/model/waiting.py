@@ -7,7 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 _LONG_SECONDS = 20.0
-_MESSAGE = "A rule or an attack is %s. That takes about %.0f seconds, and may recur in every round."
+_MESSAGE = "A rule or an attack is %s. That can take %.0f seconds, and may recur in every round."
 _said: set[str] = set()
 
 

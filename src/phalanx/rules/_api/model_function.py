@@ -94,6 +94,7 @@ class ModelFunction(ABC):
         momentum: float = 0.9,
         batch: int = 64,
         loss: Callable[[Tensor, tuple[Tensor, Tensor]], Tensor] | None = None,
+        skips_plateau: bool = False,
     ) -> Tensor:
         """Train one weight vector by SGD. Running statistics stay as they are.
 
@@ -106,6 +107,8 @@ class ModelFunction(ABC):
             momentum: The factor of the momentum, which is undamped.
             batch: How many rows a batch holds.
             loss: A function of the weights and a batch, in place of the objective's loss.
+            skips_plateau: Whether to jump to the last ten epochs once the weights no longer drift,
+                but only scatter about one point. Those epochs then decide where in it they end.
 
         Returns:
             The trained vector, as a tensor.

@@ -28,6 +28,7 @@ class Indicator(Unconditional, Rule, name="indicator"):
     as they are. Start late, and give clients steps enough to forget: a round in which nobody has
     forgotten shows nothing, so it keeps everybody, with a warning. Nothing is proved of it, and it
     does not bound a large update. `learned` measures the accuracy that the planting has reached.
+    With `skips_plateau`, a planting that has stopped making progress jumps to its last ten epochs.
     Outside the simulator, `root_data` shows it the shape of an input.
     """
 
@@ -37,10 +38,11 @@ class Indicator(Unconditional, Rule, name="indicator"):
     rate: PositiveFloat = 0.005
     pull: NonNegativeFloat = 0.2
     threshold: float = Field(default=0.95, gt=0, le=1)
+    skips_plateau: bool = True
     needs = frozenset({"model"})
     sets_model = True
     needs_state = True
-    revision = 1
+    revision = 2
     checked = "authors' code"
     checked_against = "ybdai7/Backdoor-indicator-defense"
     differences = (
@@ -49,6 +51,7 @@ class Indicator(Unconditional, Rule, name="indicator"):
         "They test returned models with the running statistics of the planted task; Phalanx uses "
         "the global model's.",
         "If no client has forgotten the task, they drop all, and Phalanx keeps all.",
+        "They train through a plateau, as Phalanx does with skips_plateau=False.",
     )
 
     def check_fit(self, inputs: Inputs, shapes: Shapes) -> None:
@@ -95,4 +98,12 @@ class Indicator(Unconditional, Rule, name="indicator"):
             return round.model.loss(current, batch) + self.pull * (current - initial).norm()
 
         rng = round.rng("batches")
-        return round.model.fit(initial, data, rng, epochs=self.epochs, rate=self.rate, loss=loss)
+        return round.model.fit(
+            initial,
+            data,
+            rng,
+            epochs=self.epochs,
+            rate=self.rate,
+            loss=loss,
+            skips_plateau=self.skips_plateau,
+        )
