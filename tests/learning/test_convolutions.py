@@ -9,8 +9,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import phalanx
-from phalanx._compute.cpu import convolution
-from phalanx._learning.engines.convolutions import PooledConvolution, TextConvolution
+from phalanx._compute.cpu import convolution, text
+from phalanx._learning.engines.convolutions import PooledConvolution
+from phalanx._learning.engines.text_convolution import TextConvolution
 from phalanx._learning.model import waiting
 from phalanx.attacks import Attack
 from support.methods import nudged
@@ -22,6 +23,7 @@ X = (RNG.integers(200, size=(4, 3, 13, 11))[Y] + RNG.integers(56, size=(120, 3, 
 )
 IMAGES = {"data": (X, Y), "test_data": nudged(X, Y), "clients": 5, "rounds": 2, "batch_size": 9}
 TEXTS = [" ".join(f"w{k}" for k in RNG.integers(30, size=3 + k % 9)) for k in range(120)]
+TEXT = {"data": (TEXTS, Y), "test_data": None, "model": "textcnn(7, 5, dense=6)", "length": 10}
 
 
 def pooled(x, weight, bias):
@@ -55,15 +57,79 @@ def test_a_pooled_convolution_of_any_shape_with_ties(seed):
     assert_agree(PooledConvolution.apply, pooled, given, lambda out: (out * errors).sum())
 
 
+AFTER_CONVOLUTION = [
+    lambda out, maxima: maxima,
+    lambda out, maxima: out.max(2).values,
+    lambda out, maxima: out.sum(2),
+    lambda out, maxima: maxima + out[:, :, 0],
+]
+
+
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("reduce", [lambda out: out.max(3).values, lambda out: out.sum(3)])
+@pytest.mark.parametrize("reduce", AFTER_CONVOLUTION)
 def test_a_text_convolution_whatever_follows_it(seed, reduce):
     rng = np.random.default_rng(seed)
-    rows, channels, filters, width = rng.integers(1, [40, 40, 20, 5])
-    x = whole_numbers(rng, rows, channels, 1, width + rng.integers(9))
-    given = x, whole_numbers(rng, filters, channels, 1, width), whole_numbers(rng, filters)
-    errors = whole_numbers(rng, rows, filters, 1)
-    assert_agree(TextConvolution.apply, F.conv2d, given, lambda out: (reduce(out) * errors).sum())
+    rows, tokens, channels, filters, width = rng.integers(1, [40, 30, 300, 70, 5])
+    places = torch.from_numpy(rng.integers(tokens, size=(rows, width + rng.integers(9))))
+    shapes = (tokens, channels), (filters, channels, width), (filters,)
+    errors = whole_numbers(rng, rows, filters)
+
+    def ours(vectors, weight, bias):
+        return reduce(*TextConvolution.apply(vectors, places, weight, bias)[:2])
+
+    def plain(vectors, weight, bias):
+        out = F.conv1d(vectors[places].transpose(1, 2), weight, bias)
+        return reduce(out, out.max(2).values)
+
+    given = [whole_numbers(rng, *shape) for shape in shapes]
+    assert_agree(ours, plain, given, lambda out: (out * errors).sum())
+
+
+@pytest.mark.parametrize("time", range(3))
+def test_a_maximum_over_time_does_not_hide_nan(time):
+    vectors = torch.ones(3, 1).index_fill(0, torch.tensor(time), np.nan)
+    _, maximum, when = TextConvolution.apply(
+        vectors, torch.arange(3)[None], torch.ones(1, 1, 1), None
+    )
+    assert (maximum.isnan().item(), when.item()) == (True, time)
+
+
+class TextModel(nn.Module):
+    """Its texts are as long as its vectors, so that no shape tells their axes apart."""
+
+    def __init__(self, read, reduce):
+        super().__init__()
+        self.embedding = nn.Embedding(40, 10, padding_idx=0)
+        self.convolution = nn.Conv1d(10, 4, 7)
+        self.read, self.reduce = read, reduce
+
+    def forward(self, tokens):
+        return self.reduce(self.convolution(self.read(self.embedding(tokens))))
+
+
+def doubled_going_back(x):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: 2 * gradient)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("read", "reduce"),
+    [
+        (lambda x: x.permute(0, 2, 1), lambda out: torch.max(out, -1)[0]),
+        (lambda x: x, lambda out: out.max(1).values),
+        (lambda x: x.mul_(2).transpose(1, 2), lambda out: out.relu_().max(2).values),
+        (lambda x: x.transpose(1, 2).mul_(2), lambda out: out.max(2, keepdim=True)[0][..., 0]),
+        (lambda x: x.transpose(1, 2).detach(), lambda out: out.max(2).values.mul_(2)),
+        (lambda x: doubled_going_back(x).transpose(1, 2), lambda out: out.mean(2)),
+        (lambda x: x.transpose(1, 2), lambda out: out.view(len(out), -1)[:, :4]),
+    ],
+)
+def test_a_users_text_model_trains_as_in_the_plain_loop(read, reduce):
+    settings = IMAGES | TEXT | {"model": TextModel(read, reduce), "local_steps": 2, "clients": 1}
+    fast, looped = (phalanx.run(**settings, batched=b) for b in (True, False))
+    torch.testing.assert_close(fast.model.state_dict(), looped.model.state_dict())
+    assert fast.metrics["loss"] == pytest.approx(looped.metrics["loss"], rel=1e-5)
 
 
 @pytest.mark.parametrize("place", range(4))
@@ -82,9 +148,6 @@ def other_pooling():
     return nn.Sequential(*block, nn.Flatten(), nn.Linear(150, 4))
 
 
-TEXT = {"data": (TEXTS, Y), "test_data": None, "model": "textcnn(7, 5, dense=6)", "length": 10}
-
-
 @pytest.mark.parametrize(
     ("model", "is_sparse"),
     [
@@ -96,8 +159,9 @@ TEXT = {"data": (TEXTS, Y), "test_data": None, "model": "textcnn(7, 5, dense=6)"
 )
 @pytest.mark.parametrize("more", [{"momentum": 0.5}, {"local_steps": 3, "partition": "quantity"}])
 def test_runs_equal_the_plain_loop(model, is_sparse, more, monkeypatch):
-    calls, gradient = [], convolution.filter_gradient
-    monkeypatch.setattr(convolution, "filter_gradient", lambda *a: calls.append(1) or gradient(*a))
+    kernels, name = (text, "gradients") if model is TEXT else (convolution, "filter_gradient")
+    calls, gradient = [], getattr(kernels, name)
+    monkeypatch.setattr(kernels, name, lambda *a: calls.append(1) or gradient(*a))
     looped = phalanx.run(**IMAGES | model | more, batched=False)
     assert not calls
     fast = phalanx.run(**IMAGES | model | more)

@@ -116,6 +116,7 @@ class LocalTraining:
             fused and store is not None and np.array_equal(np.asarray(slots), range(len(store)))
         )
         updates = store if in_place and store is not None else self._room(count, reuse)
+        is_plain_sgd = self._steps_by_gradients(job) and store is None and not self.config.prox
         counters = {name: v.expand(count, *v.shape).clone() for name, v in start.counters.items()}
 
         def chunk(part: slice) -> None:
@@ -126,6 +127,8 @@ class LocalTraining:
                 velocity = torch.index_select(store, 0, index, out=updates[part] if fused else None)
             if fused:
                 engine.add(updates[part], beta, -job.rate * (1 - beta), job.batch(part, 0), at)
+            elif is_plain_sgd and engine.steps_in_place:
+                _descend_in_place(engine, job, part, at, updates[part])
             else:
                 local = Weights(updates[part], {name: v[part] for name, v in counters.items()})
                 self._descend(job, part, at, local, velocity)
@@ -138,11 +141,14 @@ class LocalTraining:
 
     def _is_one_gradient(self, job: TrainingJob) -> bool:
         """Whether the update is one scaled gradient, so that `_descend` can be skipped."""
+        return self._steps_by_gradients(job) and job.rows.shape[1] == 1
+
+    def _steps_by_gradients(self, job: TrainingJob) -> bool:
+        """Whether nothing but the rate and momentum comes between a gradient and the weights."""
         steering = job.penalty, job.frozen, job.projection, job.offset, job.fixed
         is_steered = job.scale != 1 or any(each is not None for each in steering)
         extras = is_steered or self.config.weight_decay or self.config.clip_grad_norm
-        plain = self.optimiser._is_linear and not extras and not self.network.buffered
-        return plain and job.rows.shape[1] == 1
+        return self.optimiser._is_linear and not extras and not self.network.buffered
 
     def _is_one_kernel_call(self, job: TrainingJob) -> bool:
         """Whether the update is one gradient, which `Perceptron.add_at` can write anywhere."""
@@ -225,3 +231,13 @@ class LocalTraining:
                 f"{tuple(gradients.shape)}."
             )
         return step if fixed is None else step.masked_fill(fixed[: step.shape[1]], 0.0)
+
+
+def _descend_in_place(
+    engine: Loop, job: TrainingJob, part: slice, start: Weights, updates: Tensor
+) -> None:
+    """Plain SGD, in which a sparse gradient touches only its own weights."""
+    local = Weights(updates.copy_(start.flat), {})
+    for step in np.flatnonzero(job.rows[part].max(axis=(0, 2)) >= 0):
+        engine.add(updates, 1.0, -job.rate, job.batch(part, int(step)), local)
+    updates.sub_(start.flat)

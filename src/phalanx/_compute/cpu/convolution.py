@@ -1,7 +1,7 @@
 """Pooling, and the gradients of a convolution whose errors are mostly zero.
 
-Behind a maximum, only the winning output has an error: one in four under pooling by 2, or one in a
-whole text. Going back through those alone saves most of the multiplications.
+Behind a maximum, only the winning output has an error: one in four under pooling by 2. Going back
+through those alone saves most of the multiplications.
 
 Images are float32, and rows × height × width × channels. A window is then a few runs of values,
 one for each of its lines. The errors come as two arrays of rows × maxima × filters: `starts` has
@@ -82,27 +82,6 @@ def pooling_winners(outputs: Any, maxima: Any, slopes: Any, shape: Shape) -> tup
     for j in range(errors.size):
         kept[j] = given[j] if tops[j] != 0 else np.float32(0)
     return starts, errors
-
-
-@kernel
-def lone_winners(slopes: Any, shape: Shape) -> tuple[Any, Any, bool]:
-    """The starts and errors behind a maximum over time, and whether those are all: no filter has
-    two errors in one row. `slopes` is rows × filters × time, for an input of height 1."""
-    rows, count, length = slopes.shape
-    starts = np.empty((rows, 1, count), np.int32)
-    errors = np.empty(starts.shape, np.float32)
-    for row in range(rows):
-        for which in range(count):
-            values = at(slopes, (row * count + which) * length)
-            found = place = 0
-            for x in range(length):
-                found += values[x] != 0
-                place += x * (values[x] != 0)
-            if found > 1:
-                return starts, errors, False
-            starts[row, 0, which] = (row * shape[2] + place) * shape[3]
-            errors[row, 0, which] = values[place]
-    return starts, errors, True
 
 
 @kernel

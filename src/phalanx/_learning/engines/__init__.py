@@ -71,7 +71,8 @@ def choose(
     if has_kernels and SparseLoop.serves(network):
         sparse = SparseLoop(network, criterion)
         sparse.dropout = loop.dropout
-        return sparse, ""
+        if _gives(logits, sparse, x, trial.keys[0]):
+            return sparse, ""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", message=".*batching rule.*")
@@ -89,9 +90,13 @@ def _takes_channels_last(engine: Loop, trial: Minibatch, logits: Tensor) -> bool
     has_convolutions = any(isinstance(layer, nn.Conv2d) for layer in network.module.modules())
     if not has_convolutions or trial.x[0].dim() != 4:
         return False
-    tensors = engine._tensors(network.first, 0)
+    return _gives(logits, engine, channels_last(trial.x[0]), trial.keys[0])
+
+
+def _gives(logits: Tensor, engine: Loop, x: Tensor, key: Tensor) -> bool:
+    """Whether the engine gives these logits, although its tensors lie otherwise in memory."""
     try:
-        found = engine._forward(tensors, channels_last(trial.x[0]), trial.keys[0])
+        found = engine._forward(engine._tensors(engine.network.first, 0), x, key)
     except RuntimeError:  # As `view` raises.
         return False
     return torch.allclose(found, logits, rtol=1e-3, atol=1e-4)

@@ -1,4 +1,4 @@
-"""Convolutions on the CPU that go backwards through only the outputs that have an error."""
+"""Pooled convolutions on the CPU, which go back through only the outputs that have an error."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.grad import conv2d_input, conv2d_weight
 
 from phalanx._compute.cpu import convolution
 
@@ -45,31 +44,7 @@ class PooledConvolution(torch.autograd.Function):
         return _from_winners(ctx, *convolution.pooling_winners(*pooling))
 
 
-class TextConvolution(torch.autograd.Function):
-    """A convolution of stride 1 without padding, on images of height 1. It is fast if a maximum
-    over time follows it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight, bias)
-        return F.conv2d(channels_last(x), weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, errors: Tensor) -> Gradients:
-        x, weight, _ = ctx.saved_tensors
-        slopes = errors[:, :, 0].detach().contiguous().numpy()
-        starts, found, is_all = convolution.lone_winners(slopes, _shape(x))
-        if is_all and not torch.is_grad_enabled():
-            return _from_winners(ctx, starts, found)
-        return (
-            conv2d_input(x.shape, weight, errors),
-            conv2d_weight(x, weight.shape, errors),
-            errors.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None,
-        )
-
-
 pooled_convolution: Callable[[Tensor, Tensor, Tensor | None], Tensor] = PooledConvolution.apply
-text_convolution: Callable[[Tensor, Tensor, Tensor | None], Tensor] = TextConvolution.apply
 
 
 def _array(images: Tensor) -> Any:

@@ -17,6 +17,9 @@ from phalanx._learning.objectives.criterion import Criterion
 class Loop:
     """One client after another. It serves any model."""
 
+    steps_in_place = False
+    """Whether `add` may write to the very weights that it reads."""
+
     def __init__(self, network: Network, criterion: Criterion) -> None:
         self.network = network
         self.criterion = criterion
@@ -123,7 +126,10 @@ class OwnLoss(Loop):
 
 def blend(out: Tensor, beta: float, alpha: float, gradient: Tensor | None) -> None:
     """out ← beta × out + alpha × gradient. With beta 0, `out` may hold anything, even NaN."""
-    if gradient is None:
+    if beta == 1:
+        if gradient is not None:
+            out.add_(gradient, alpha=alpha)
+    elif gradient is None:
         out.mul_(beta) if beta else out.zero_()
     elif gradient.is_sparse:
         blend(out, beta, 0.0, None)

@@ -14,6 +14,8 @@ from phalanx._learning.objectives.criterion import Criterion
 class Pooled(Loop):
     """One client after another, with each convolution, its pooling and its ReLU as one step."""
 
+    steps_in_place = True
+
     def __init__(self, network: Network, criterion: Criterion) -> None:
         super().__init__(network, criterion)
         self._layers = list(network.module.named_children())

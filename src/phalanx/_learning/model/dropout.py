@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from phalanx._learning.model.functional import is_transformed
+
 _WORD = 0xFFFFFFFF
 _CHANNEL_WISE = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
 """With this many dimensions, these drop whole channels of a batch."""
@@ -32,7 +34,7 @@ class KeyedDropout(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.embedding and kwargs.get("padding_idx") is not None:
+        if func is F.embedding and kwargs.get("padding_idx") is not None and is_transformed():
             # Under vmap, torch keeps the gradient from the first client's padding row only.
             out = func(*args, **kwargs)
             padding = kwargs["padding_idx"] % len(args[1])

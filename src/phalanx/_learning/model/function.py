@@ -11,7 +11,7 @@ from torch import Tensor
 from phalanx._core import arrays
 from phalanx._core.arrays import Array
 from phalanx._core.inputs import Shapes
-from phalanx._learning.model.functional import FunctionalModule
+from phalanx._learning.model.functional import FunctionalModule, is_transformed
 from phalanx._learning.model.plateau import WINDOW, Plateau
 from phalanx._learning.model.waiting import announced
 from phalanx._learning.objectives.criterion import Criterion
@@ -116,7 +116,7 @@ class TorchModelFunction(ModelFunction):
         at = self._weights(weights)
         graph = at.requires_grad or self._tensor(data[0]).requires_grad
         slope = None
-        if self.fast_gradient is not None and not (graph or _is_transformed()):
+        if self.fast_gradient is not None and not (graph or is_transformed()):
             slope = self.fast_gradient(at, self._tensor(data[0]), self._tensor(data[1]))
         if slope is None:
             with torch.enable_grad():
@@ -204,7 +204,7 @@ class TorchModelFunction(ModelFunction):
         forward: Callable[[Mapping[str, Tensor], Tensor], Tensor]
         forward = self._call.features if stops_at_features else self._call.__call__
         rows_at_once = _ROWS
-        if self.fast_call is not None and not (stops_at_features or _is_transformed()):
+        if self.fast_call is not None and not (stops_at_features or is_transformed()):
             forward, rows_at_once = self.fast_call, _FAST_ROWS
         graph = any(getattr(each, "requires_grad", False) for each in (weights, inputs))
         with torch.set_grad_enabled(graph):
@@ -235,8 +235,3 @@ class TorchModelFunction(ModelFunction):
             except RuntimeError:  # If it is not vmap that refuses, the loop raises this again.
                 self._batches = False
         return torch.stack(list(map(one, vectors)))
-
-
-def _is_transformed() -> bool:
-    """Whether this runs inside `torch.vmap` or the like, whose tensors no kernel can read."""
-    return torch._C._are_functorch_transforms_active()

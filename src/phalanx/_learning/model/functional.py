@@ -95,3 +95,8 @@ def in_mode(module: nn.Module, training: bool, resting: Collection[str] = ()) ->
     for name in resting:
         skeleton.get_submodule(name).training = False
     return skeleton
+
+
+def is_transformed() -> bool:
+    """Whether this runs inside `torch.vmap` or the like, whose tensors no kernel can read."""
+    return torch._C._are_functorch_transforms_active()
