@@ -164,6 +164,16 @@ class Backend(ABC):
         values at its edge share their places."""
 
     @abstractmethod
+    def mixed_window_mean(
+        self, block: Block, mixing: Mixing, window: Window, kept: Floats | None = None
+    ) -> Array:
+        """`window_mean` of the rows that `mix` makes."""
+        return self.window_mean(self.wrap(self.mix(block, mixing)), window, kept)
+
+    def ranks_as_it_mixes(self, mixing: Mixing) -> bool:
+        """Whether `mixed_window_mean` never holds the mixed rows, so that a block may be wide."""
+        return False
+
     def checked_window_mean(
         self, block: Block, window: Window, out: Array, kept: Floats | None = None
     ) -> bool:

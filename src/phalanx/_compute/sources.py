@@ -368,8 +368,12 @@ class WindowMean(Computed):
         self.tallies: dict[Span, Floats] | None = {} if explain else None
 
     def spans(self, effort: float = 0.0) -> list[Span]:
-        n = self.parent.n
-        return self.parent.spans(1 + math.log2(n) ** 2 / 12 if n <= MAX_NETWORK else 0.0)
+        rows = self.parent
+        sorting = 1 + math.log2(rows.n) ** 2 / 12 if rows.n <= MAX_NETWORK else 0.0
+        is_plain = isinstance(self.window, Window)
+        if is_plain and isinstance(rows, Mixed) and self.backend.ranks_as_it_mixes(rows.mixing):
+            return rows.parent.spans(3 * sorting + rows.n / 8)
+        return rows.spans(sorting)
 
     def read(self, lo: int, hi: int) -> Array:
         kept = None
@@ -383,6 +387,9 @@ class WindowMean(Computed):
             rows = rows.parent
         if isinstance(window, Band):
             mean = self.backend.band_mean(rows.block(lo, hi), window, kept)[None]
+        elif isinstance(rows, Mixed):
+            block = rows.parent.block(lo, hi)
+            mean = self.backend.mixed_window_mean(block, rows.mixing, window, kept)[None]
         else:
             mean = self.backend.window_mean(rows.block(lo, hi), window, kept)[None]
         return mean if shift is None else mean + shift

@@ -64,7 +64,8 @@ def _vector(value: Array) -> Floats:
 def _shared(mixing: Mixing) -> Any:
     """The plan for means of groups that overlap; None for any other mixing."""
     if "shared" not in mixing.plans:
-        plain = mixing.rows.size > 2 * mixing.inputs and group_sums.is_mask(mixing.matrix)
+        overlaps = min(mixing.rows.shape) >= _FEW and mixing.rows.size > 2 * mixing.inputs
+        plain = overlaps and group_sums.is_mask(mixing.matrix)
         mixing.plans["shared"] = group_sums.plan(mixing.matrix) if plain else None
     return mixing.plans["shared"]
 
@@ -127,8 +128,8 @@ class CpuBackend(Backend):
         return linear.copy_columns(block.addresses, block.like, chosen)
 
     def mix(self, block: Rows, mixing: Mixing) -> Array:
-        outputs, each = mixing.rows.shape
-        if outputs < _FEW or each < _FEW or (plan := _shared(mixing)) is None:
+        outputs = len(mixing.rows)
+        if (plan := _shared(mixing)) is None:
             out = np.empty((outputs, block.width))
             linear.mix_sparse(*block[:2], mixing.rows, mixing.weights, mixing.divisors, out)
             return out
@@ -147,6 +148,21 @@ class CpuBackend(Backend):
     def window_mean(self, block: Rows, window: Window, kept: Floats | None = None) -> Array:
         self.checked_window_mean(block, window, out := np.empty(block.width), kept)
         return out
+
+    def mixed_window_mean(
+        self, block: Rows, mixing: Mixing, window: Window, kept: Floats | None = None
+    ) -> Array:
+        if not self.ranks_as_it_mixes(mixing):
+            return super().mixed_window_mean(block, mixing, window, kept)
+        out = np.empty(block.width)
+        steps = program(len(mixing.rows), None if window.nearest else window[:2])
+        kept = _NOTHING if kept is None else kept
+        groups = _shared(mixing), mixing.divisors
+        group_sums.window_of_means(*block[:2], *groups, steps, tuple(window), kept, out)
+        return out
+
+    def ranks_as_it_mixes(self, mixing: Mixing) -> bool:
+        return len(mixing.rows) <= MAX_NETWORK and _shared(mixing) is not None
 
     def checked_window_mean(
         self, block: Rows, window: Window, out: Array, kept: Floats | None = None

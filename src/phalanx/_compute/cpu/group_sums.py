@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from phalanx._compute.cpu import simd
+from phalanx._compute.cpu import ranks, simd
 from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.linear import scratch
 from phalanx._compute.cpu.simd import _INT64, _at, _index, _instruction, _splat, at, pointer
@@ -22,6 +22,8 @@ COLUMNS = 32
 _ENTRY = ir.VectorType(ir.DoubleType(), COLUMNS)
 _TABLE = 512
 """About how many entries are made before the groups take their parts, so that they fit a cache."""
+_STRIP_VALUES = 1 << 14
+"""About how many means are made before they are ranked, so that they stay in a cache."""
 
 
 class GroupPlan(NamedTuple):
@@ -165,3 +167,27 @@ def means(
                     _gather(zero, group_picks, runs, start, at(out, g * stride + lo), divisors[g])
             picked += groups * runs
     keep_alive(table, sums, last)
+
+
+@kernel
+def window_of_means(
+    addresses: Indices,
+    like: Any,
+    plan: GroupPlan,
+    divisors: Floats,
+    program: Indices,
+    window: tuple[int, int, int],
+    kept: Floats,
+    out: Floats,
+) -> None:
+    """`ranks.window_mean` of the groups' means, which are made one strip of columns at a time."""
+    groups = len(divisors)
+    width = max(_STRIP_VALUES // groups // COLUMNS, 8) * COLUMNS
+    stride = width + simd.LANES  # Or the rows would share cache sets.
+    strip = scratch(groups * stride, out).reshape(groups, stride)
+    rows = np.int64(strip.ctypes.data) + strip.strides[0] * np.arange(groups)
+    for lo in range(0, len(out), width):
+        into = out[lo : lo + width]
+        means(addresses + lo * like.itemsize, like, len(into), plan, divisors, strip)
+        ranks.window_mean(rows, out[:0], rows, program, *window, kept, into)
+    keep_alive(strip)

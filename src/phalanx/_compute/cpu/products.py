@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from phalanx._compute.cpu import simd
+from phalanx._compute.cpu import panels, simd
 from phalanx._compute.cpu.jit import keep_alive, kernel
 from phalanx._compute.cpu.linear import scratch
-from phalanx._compute.cpu.simd import LANES, PANEL_ROWS, PANEL_VECTORS, at, pointer
+from phalanx._compute.cpu.panels import DOT_COLUMNS, DOT_ROWS, PANEL_ROWS, PANEL_VECTORS
+from phalanx._compute.cpu.simd import LANES, at, pointer
 
 _VECTOR = 2 * LANES
 _PANEL = PANEL_VECTORS * _VECTOR
@@ -37,11 +38,16 @@ def _pack(b: Matrix, depth: int, width: int, space: Any) -> None:
                 row = pointer(address + 4 * (k * down + lo), space)
                 simd.pack(row, at(space, lo * depth + k * _PANEL), PANEL_VECTORS)
             continue
-        space[lo * depth : (lo + _PANEL) * depth if used < _PANEL else 0] = 0
+        space[lo * depth : (lo + _PANEL) * depth if used % _VECTOR else 0] = 0
+        squared = used - used % _VECTOR if down == 1 else 0
+        for j in range(0, squared, _VECTOR):
+            for k in range(0, depth - _VECTOR + 1, _VECTOR):
+                square = pointer(address + 4 * ((lo + j) * across + k), space)
+                panels.transpose(square, across, at(space, lo * depth + k * _PANEL + j), _PANEL)
         for j in range(used):
             column = pointer(address + 4 * (lo + j) * across, space)
             into = at(space, lo * depth + j)
-            for k in range(depth):
+            for k in range(depth - depth % _VECTOR if j < squared else 0, depth):
                 into[k * _PANEL] = column[k * down]
 
 
@@ -64,9 +70,9 @@ def _add_block(c: Matrix, beta: float, a: Matrix, m: int, n: int, depth: int, sp
             into, gap, old = (out, c[1], keep) if whole else (tile, _PANEL, zero)
             panel = at(space, (lo - lo % _PANEL) * depth + lo % _PANEL)
             if width == _PANEL:
-                simd.wide_panel(into, gap, old, left, at(offsets, 0), a[2], panel, depth)
+                panels.wide_panel(into, gap, old, left, at(offsets, 0), a[2], panel, depth)
             else:
-                simd.narrow_panel(into, gap, old, left, at(offsets, 0), a[2], panel, depth)
+                panels.narrow_panel(into, gap, old, left, at(offsets, 0), a[2], panel, depth)
             for i in range(0 if whole else rows):
                 computed = at(space, _PACKED + i * _PANEL)
                 row = pointer(c[0] + 4 * ((top + i) * c[1] + lo), space)
@@ -77,11 +83,39 @@ def _add_block(c: Matrix, beta: float, a: Matrix, m: int, n: int, depth: int, sp
 
 
 @kernel
+def _add_dots(c: Matrix, beta: float, a: Matrix, b: Matrix, m: int, n: int, k: int) -> None:
+    """`product` for a few columns, where the rows of `a` and the columns of `b` are contiguous."""
+    sums = np.empty((DOT_ROWS, DOT_COLUMNS), np.float32)
+    rows, columns = np.empty(DOT_ROWS, np.int64), np.empty(DOT_COLUMNS, np.int64)
+    out, left, right = pointer(c[0], sums), pointer(a[0], sums), pointer(b[0], sums)
+    keep = np.float32(beta)
+    for top in range(0, m, DOT_ROWS):
+        for i in range(DOT_ROWS):
+            rows[i] = min(top + i, m - 1) * a[1]
+        for lo in range(0, n, DOT_COLUMNS):
+            for j in range(DOT_COLUMNS):
+                columns[j] = min(lo + j, n - 1) * b[2]
+            panels.dot_products(at(sums, 0), left, at(rows, 0), right, at(columns, 0), k // _VECTOR)
+            for i in range(min(DOT_ROWS, m - top)):
+                for j in range(min(DOT_COLUMNS, n - lo)):
+                    total = sums[i, j]
+                    for rest in range(k - k % _VECTOR, k):
+                        total += left[rows[i] + rest] * right[columns[j] + rest]
+                    place = (top + i) * c[1] + lo + j
+                    out[place] = keep * out[place] + total if keep else total
+
+
+@kernel
 def product(
     c: Matrix, beta: float, a: Matrix, b: Matrix, m: int, n: int, k: int, space: Any
 ) -> None:
     """c ← beta × c + a b, for an m × k by a k × n. The rows of c are contiguous. With beta 0, c may
     hold anything, even NaN."""
+    spare = n % _VECTOR
+    if a[2] == b[1] == 1 and k >= _DEPTH and 0 < spare <= _VECTOR - DOT_COLUMNS:
+        n -= spare  # A panel would spend a whole vector on these columns.
+        last = (b[0] + 4 * n * b[2], b[1], b[2])
+        _add_dots((c[0] + 4 * n, c[1], 1), beta, a, last, m, spare, k)
     most = _PACKED // min(k, _DEPTH) // _PANEL * _PANEL
     for lo in range(0, n, most):
         width = min(most, n - lo)

@@ -1,7 +1,7 @@
 """Vector instructions for the kernels, written as LLVM IR so that they suit any CPU.
 
-numba does not notice changes here when it reuses a cached kernel: after editing this file or
-`wires.py`, delete the `__pycache__` folder beside them.
+numba does not notice changes here when it reuses a cached kernel: after editing this file,
+`panels.py` or `wires.py`, delete the `__pycache__` folder beside them.
 """
 
 from collections.abc import Callable, Iterator
@@ -23,8 +23,6 @@ STREAMS, UNROLL = 4, 2 * LANES
 """How many rows are read side by side, and how many values of each in one step."""
 MOMENT_ROWS = 8
 """How many rows are summed in registers before the sums are stored."""
-PANEL_ROWS, PANEL_VECTORS = (8, 3) if _AVX512 else (6, 2)
-"""The register tile of a float32 matrix product."""
 GATHERED = 5
 """How many vectors `add_gathered` sums side by side."""
 
@@ -262,55 +260,6 @@ def distance(builder: Any, a: Any, b: Any, steps: Any) -> Any:
 
 distance_tile = _pair_tile(difference=True)
 product_tile = _pair_tile(difference=False)
-
-
-def _panel_tile(vectors: int) -> Any:
-    """c ← beta × c + a b, for PANEL_ROWS rows of c that lie `gap` apart. The rows of `a` start at
-    `offsets` and go on by `pace`; `b` holds `steps` rows of PANEL_VECTORS vectors."""
-
-    def panel_tile(
-        builder: Any,
-        c: Any,
-        gap: Any,
-        beta: Any,
-        a: Any,
-        offsets: Any,
-        pace: Any,
-        b: Any,
-        steps: Any,
-    ) -> None:
-        vector = _register(c)
-        slots = [_accumulators(builder, vectors, vector) for _ in range(PANEL_ROWS)]
-        starts = (builder.load(builder.gep(offsets, [_INT64(i)])) for i in range(PANEL_ROWS))
-        rows = [builder.gep(a, [start]) for start in starts]
-        places = [
-            _at(builder, c, _index(builder, (gap, i), (_INT64(j), vector.count)), vector)
-            for i in range(PANEL_ROWS)
-            for j in range(vectors)
-        ]
-        for place in places[::2] if vector.count == 8 else places:
-            _prefetch(builder, builder.add(builder.ptrtoint(place, _INT64), _INT64(384)))
-        with cgutils.for_range(builder, steps) as loop:
-            first = _index(builder, (loop.index, PANEL_VECTORS * vector.count))
-            line = _at(builder, b, first, vector)
-            right = [builder.load(builder.gep(line, [_INT64(j)]), align=1) for j in range(vectors)]
-            for row, row_slots in zip(rows, slots, strict=True):
-                value = builder.load(builder.gep(row, [builder.mul(loop.index, pace)]))
-                for other, slot in zip(right, row_slots, strict=True):
-                    _multiply_add(builder, _splat(builder, value, vector), other, slot)
-        sums = [slot for row_slots in slots for slot in row_slots]
-        with builder.if_then(builder.fcmp_ordered("!=", beta, beta.type(0))):
-            for place, slot in zip(places, sums, strict=True):
-                old = builder.fmul(_splat(builder, beta, vector), builder.load(place, align=1))
-                builder.store(builder.fadd(old, builder.load(slot)), slot)
-        for place, slot in zip(places, sums, strict=True):
-            builder.store(builder.load(slot), place, align=1)
-
-    return _instruction(types.void)(panel_tile)
-
-
-wide_panel = _panel_tile(PANEL_VECTORS)
-narrow_panel = _panel_tile(1)
 
 
 @_instruction(types.void)
