@@ -19,6 +19,7 @@ BATCH, RATE, TURNS = 32, 0.01, 3
 CASES = [  # The model, an input's shape, the clients, their local steps, and the rounds to time.
     ("textcnn", (32,), 20, 1, 4),
     ("textcnn(embedding=128, filters=100, kernels=(3, 4, 5))", (48,), 13, 2, 4),
+    ("textcnn(embedding=200, filters=128, kernels=(2, 5))", (64,), 9, 3, 4),
     ("lenet", (1, 28, 28), 20, 5, 4),
     ("lenet", (3, 24, 24), 13, 3, 4),
     ("cnn", (1, 28, 28), 20, 4, 4),

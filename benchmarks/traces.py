@@ -46,7 +46,7 @@ def contests(x: np.ndarray, texts: np.ndarray) -> dict[str, tuple[Work, Work]]:
 
 def main() -> None:
     rng, rows = np.random.default_rng(0), []
-    for n, d in (20_000, 5_000), (200_000, 500):
+    for n, d in (20_000, 5_000), (60_000, 1_500), (200_000, 500):
         x = rng.integers(-1000, 1000, (n, d), np.int16)
         for name, pair in contests(x, rng.integers(256, size=(n, 16), dtype=np.uint16)).items():
             times = race(dict(zip(("Phalanx", "SCALib"), pair, strict=True)), turns=5)

@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 import phalanx
 from phalanx import PhalanxError, Stack, aggregate
 from phalanx._compute import neighbors, passes
+from phalanx._compute.cpu import CpuBackend, group_sums
 from support import oracles
 
 
@@ -140,6 +141,26 @@ def test_groups_that_share_sums_hold_their_own_rows_alone(dtype):
         np.testing.assert_allclose(Stack(x).averaged(masks).values(), expected, 1e-12, 1e-14)
     twice = [[0, 0, 1, 2, 3]] * 5
     np.testing.assert_allclose(Stack(np.eye(4)).averaged(twice)[4], [0.4, 0.2, 0.2, 0.2])
+
+
+@pytest.mark.parametrize(("n", "d"), [(7, 5003), (23, 1500), (150, 700)])
+@pytest.mark.parametrize("rule", ["median", "trimmed_mean", "meamed"])
+def test_means_ranked_strip_by_strip_equal_means_ranked_whole(n, d, rule, monkeypatch):
+    x, f = np.random.default_rng(n).standard_normal((n, d), np.float32), n // 4
+    x[:, ::5] = 0
+    calls, in_strips = [], group_sums.window_of_means
+    monkeypatch.setattr(group_sums, "window_of_means", lambda *a: calls.append(in_strips(*a)))
+    fused = aggregate(x, f"nnm+{rule}", f=f, explain=True)
+    assert calls
+    means = x.astype(float)[np.argsort(exact(x), axis=1)[:, : n - f]].mean(axis=1)
+    if rule != "meamed":  # There, rounding may decide between values that are equally near.
+        cut = f if rule == "trimmed_mean" else (n - 1) // 2
+        expected = np.sort(means, axis=0)[cut : n - cut].mean(axis=0)
+        np.testing.assert_allclose(fused.value, expected, atol=1e-6)
+    monkeypatch.setattr(CpuBackend, "ranks_as_it_mixes", lambda *_: False)
+    whole = aggregate(x, f"nnm+{rule}", f=f, explain=True)
+    assert fused.value.tobytes() == whole.value.tobytes()
+    assert fused.influence == pytest.approx(whole.influence, rel=1e-9)
 
 
 def test_every_window_of_ranks():

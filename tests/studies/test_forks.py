@@ -35,9 +35,9 @@ def forking(monkeypatch):
     here = []
     execute = study.execute
 
-    def watched(plan, *more):
+    def watched(plan, *more, **options):
         here.append(plan)
-        return execute(plan, *more)
+        return execute(plan, *more, **options)
 
     monkeypatch.setattr(study, "execute", watched)
     monkeypatch.setattr(study, "processes_for", lambda plans: 2)
@@ -61,10 +61,10 @@ def test_what_a_fork_does_not_finish_is_computed_here(fault, request, monkeypatc
     here = request.getfixturevalue("forking")
     execute, parent = study.execute, os.getpid()
 
-    def faulty(plan, *more):
+    def faulty(plan, *more, **options):
         if os.getpid() != parent and plan.defence.rule.name == "krum":
             fault()
-        return execute(plan, *more)
+        return execute(plan, *more, **options)
 
     monkeypatch.setattr(study, "execute", faulty)
     assert results(phalanx.compare(**GRID)) == results(alone)

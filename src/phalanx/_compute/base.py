@@ -163,7 +163,6 @@ class Backend(ABC):
         """Each column's mean over `window`. Adds to `kept` how often each row was in it; equal
         values at its edge share their places."""
 
-    @abstractmethod
     def mixed_window_mean(
         self, block: Block, mixing: Mixing, window: Window, kept: Floats | None = None
     ) -> Array:
@@ -174,6 +173,7 @@ class Backend(ABC):
         """Whether `mixed_window_mean` never holds the mixed rows, so that a block may be wide."""
         return False
 
+    @abstractmethod
     def checked_window_mean(
         self, block: Block, window: Window, out: Array, kept: Floats | None = None
     ) -> bool:

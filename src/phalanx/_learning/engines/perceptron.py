@@ -1,5 +1,7 @@
 """Gradients of a stack of dense layers on the CPU, by a kernel of our own."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -14,6 +16,7 @@ from phalanx._learning.objectives.criterion import Criterion
 from phalanx.errors import PhalanxError
 
 _NO_OFFSETS = np.empty((0, 0), np.float32)
+_FIRST_ROW = np.zeros(1, np.int64)
 
 
 class Perceptron(Layerwise):
@@ -52,8 +55,8 @@ class Perceptron(Layerwise):
         return cls(network, criterion, np.array(layers, np.int64), x) if plain else None
 
     def outputs(self, weights: Weights, x: Tensor) -> Tensor:
-        flat = weights.flat.detach().contiguous().numpy()
-        return torch.from_numpy(perceptron.forward(self._inputs(x), flat, self.layers))
+        flat = _array(weights.flat)
+        return torch.from_numpy(perceptron.forward(self._inputs(x, len(x)), flat, self.layers))
 
     def add(self, out: Tensor, beta: float, alpha: float, batch: Minibatch, at: Weights) -> None:
         if batch.soft is not None or batch.own_losses or out.stride(1) != 1:
@@ -69,30 +72,39 @@ class Perceptron(Layerwise):
         """
         labels = batch.y.numpy().ravel()
         scales = batch.weight.numpy().ravel() * np.float32(alpha)
-        x = self._inputs(batch.x.flatten(0, 1))
-        weights = at.flat.detach().contiguous().numpy()
+        x = self._inputs(batch.x, len(labels))
         classes = self.layers[-1, 1]
         offsets = _NO_OFFSETS if batch.offsets is None else batch.offsets_for(classes).numpy()
-        arguments = out.numpy(), rows, float(beta), x, labels, scales, offsets, weights, self.layers
-        if not (perceptron.add_gradients if at.shared else perceptron.add_own_gradients)(
-            *arguments
+        add = perceptron.add_gradients if at.shared else perceptron.add_own_gradients
+        weights = _array(at.flat)
+        if not add(
+            out.numpy(), rows, float(beta), x, labels, scales, offsets, weights, self.layers
         ):
-            raise PhalanxError(
-                f"A batch has labels from {labels.min()} to {labels.max()}, but the model has "
-                f"{classes} classes."
-            )
+            raise self._no_class(labels)
 
     def gradient(self, weights: Tensor, x: Tensor, y: Tensor) -> Tensor | None:
         """Of the mean loss, for one vector of weights and labels that are classes; else None."""
         if weights.dim() != 1 or y.dtype != torch.int64 or y.shape != (len(x),) or not len(x):
             return None
-        out = weights.new_empty(1, len(weights))
-        batch = Minibatch.whole(x[None], y[None])
-        self.add_at(out, np.zeros(1, np.int64), 0.0, 1 / len(x), batch, Weights(weights, {}))
-        return out[0]
+        out = np.empty((1, len(weights)), np.float32)
+        labels = _array(y)
+        scales = np.full(len(x), 1 / len(x), np.float32)
+        batch = self._inputs(x, len(x)), labels, scales, _NO_OFFSETS
+        if not perceptron.add_gradients(out, _FIRST_ROW, 0.0, *batch, _array(weights), self.layers):
+            raise self._no_class(labels)
+        return torch.from_numpy(out[0])
 
-    def _inputs(self, x: Tensor) -> np.typing.NDArray[np.float32]:
+    def _no_class(self, labels: Indices) -> PhalanxError:
+        return PhalanxError(
+            f"A batch has labels from {labels.min()} to {labels.max()}, but the model has "
+            f"{self.layers[-1, 1]} classes."
+        )
+
+    def _inputs(self, x: Tensor, count: int) -> np.typing.NDArray[np.float32]:
         """The rows as the first layer takes them: flat, and standardised if the run does that."""
-        rows = np.ascontiguousarray(x.detach().numpy(), np.float32)
-        rows = rows.reshape(len(x), self.layers[0, 0])
+        rows = np.asarray(_array(x), np.float32).reshape(count, self.layers[0, 0])
         return rows if self._scale is None else perceptron.standardised(rows, *self._scale)
+
+
+def _array(tensor: Tensor) -> Any:
+    return np.ascontiguousarray(tensor.numpy(force=True))

@@ -170,12 +170,11 @@ class Study:
         missing = {key: plan for key, plan in self.plans.items() if not self.load_cached(key)}
         groups = PrefixGroups(missing, self.keys, self.store)
         rounds = sum(plan.rounds for plan in missing.values()) + groups.rounds
-        processes = processes_for(missing.values())
         with progress_bar(f"{len(missing)} runs", rounds, progress) as advance:
             if missing and (self.request.workers or self.request.scheduler):
                 self._on_cluster(missing, groups, advance)
             else:
-                if processes > 1:
+                if (processes := processes_for(missing.values())) > 1:
                     self._in_forks(missing, groups, advance, processes)
                 self._here(missing, groups, advance)
         return self.result()
@@ -185,12 +184,7 @@ class Study:
         plan = self.plans[key]
         groups = PrefixGroups({key: plan}, self.keys, self.store)
         with progress_bar("Training", plan.rounds + groups.rounds, progress) as advance:
-            places = (
-                self.checkpoint(key),
-                groups.resume_point(key, _prefix_runner(advance)),
-                self.board(key),
-            )
-            run = execute(plan, advance, *places, keep_model=True)
+            run = self._execute(key, groups, advance, keep_model=True)
         self.record(key, run)
         groups.finish(key)
         return run
@@ -221,11 +215,12 @@ class Study:
     def _claim(self, key: str, wait: bool) -> contextlib.AbstractContextManager[bool]:
         return self.store.claim(key, wait) if self.store else contextlib.nullcontext(True)
 
-    def _execute(self, key: str, groups: PrefixGroups, advance: Advance) -> Run:
-        resume_point = groups.resume_point(key, _prefix_runner(advance))
-        return execute(
-            self.plans[key], advance, self.checkpoint(key), resume_point, self.board(key)
-        )
+    def _execute(
+        self, key: str, groups: PrefixGroups, advance: Advance, keep_model: bool = False
+    ) -> Run:
+        resume_point = groups.resume_point(key, functools.partial(_played, advance=advance))
+        places = self.checkpoint(key), resume_point, self.board(key)
+        return execute(self.plans[key], advance, *places, keep_model=keep_model)
 
     def _here(self, missing: dict[str, Plan], groups: PrefixGroups, advance: Advance) -> None:
         """Compute the missing runs in this process.
@@ -306,7 +301,3 @@ class Study:
 def _played(group: PrefixGroup, advance: Advance) -> Any:
     """The group's resume points, or how its prefix failed."""
     return attempt(run_prefix, group.unattacked, advance, group.checkpoint, group.forks)
-
-
-def _prefix_runner(advance: Advance) -> Callable[[PrefixGroup], Any]:
-    return functools.partial(_played, advance=advance)
