@@ -8,6 +8,7 @@ import pytest
 import phalanx
 from phalanx._studies.advice.contest import Contest
 from phalanx._studies.audit import suite
+from phalanx._studies.report.advice import _csv
 from phalanx.rules import Median
 from support import pins
 
@@ -76,6 +77,8 @@ def test_a_verdict_that_other_seeds_may_reverse_is_said_to_be_in_doubt(
     assert said in text
     assert text.count("0.020 ?") == len(doubted)
     assert (f"median {withstands} ?" in text) == ("they show" in said)
+    rows = csv.DictReader(_csv(advice).splitlines())
+    assert [int(row["byzantine"]) for row in rows if row["in_doubt"] == "True"] == doubted
 
 
 def test_a_count_is_withstood_only_with_every_smaller_one():

@@ -48,17 +48,18 @@ def _csv(advice: Advice) -> str:
     """One row for each defence and count of attackers."""
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(
-        ["rule", "attack", "byzantine", advice.headline, "interval", "lr", "needs", "withstands"]
-    )
+    of_count = ["attack", "byzantine", advice.headline, "interval", "lr"]
+    writer.writerow(["rule", *of_count, "needs", "withstands", "in_doubt"])
     for entry in advice.ranking:
         rows: list[list[Any]] = [["none", 0, entry["clean"], None, entry["lr"]]]
         for k, score in entry["attacked"].items():
             rows.append(
                 [entry["worst_attacks"][k], k, score, entry["intervals"][k], entry["rates"][k]]
             )
-        facts = entry["needs"], entry["withstands"]
-        writer.writerows(map(formats.inert, [entry["rule"], *row, *facts]) for row in rows)
+        for attack, count, *figures in rows:
+            verdict = entry["withstands"], count in advice.in_doubt[entry["rule"]]
+            cells = [entry["rule"], attack, count, *figures, entry["needs"], *verdict]
+            writer.writerow(map(formats.inert, cells))
     return text.getvalue()
 
 
