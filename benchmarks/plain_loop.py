@@ -28,15 +28,20 @@ CASES = [  # The model, an input's shape, the clients, their local steps, and th
 ]
 
 
+def words(size: tuple[int, ...], vocabulary: int, rng: np.random.Generator) -> np.ndarray:
+    """Numbers of words, which follow Zipf's law."""
+    odds = 1 / np.arange(1, vocabulary + 1)
+    return rng.choice(vocabulary, size=size, p=odds / odds.sum())
+
+
 def rows(shape: tuple[int, ...], count: int = 3000) -> tuple[object, np.ndarray]:
-    """Random images, or texts whose words follow Zipf's law."""
+    """Random images or texts."""
     rng = np.random.default_rng(0)
     labels = rng.integers(10, size=count)
     if len(shape) > 1:
         return rng.integers(256, size=(count, *shape), dtype=np.uint8), labels
-    odds = 1 / np.arange(1, 20_000)
-    words = rng.choice(len(odds), size=(count, *shape), p=odds / odds.sum())
-    return [" ".join(f"w{word}" for word in text) for text in words], labels
+    texts = words((count, *shape), 19_999, rng)
+    return [" ".join(f"w{word}" for word in text) for text in texts], labels
 
 
 def plain_round(model: torch.nn.Module, batches: list, clients: int, steps: int) -> float:
@@ -61,7 +66,10 @@ def plain_round(model: torch.nn.Module, batches: list, clients: int, steps: int)
 def batches_for(model: torch.nn.Module, shape: tuple[int, ...]) -> list:
     """Batches that are ready in memory, so that loading costs the plain loop nothing."""
     size = (8, BATCH, *shape)
-    x = torch.rand(size) if len(shape) > 1 else torch.randint(model.embedding.num_embeddings, size)
+    if len(shape) > 1:
+        x = torch.rand(size)
+    else:
+        x = torch.from_numpy(words(size, model.embedding.num_embeddings, np.random.default_rng(1)))
     return list(zip(x, torch.randint(10, size[:2]), strict=True))
 
 

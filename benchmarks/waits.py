@@ -41,6 +41,6 @@ def model_defences() -> None:
     settings = {"model": "lenet", "clients": 12, "rounds": 5, "lr": 0.1, "progress": False}
     with threads.limited(1):
         seconds(**settings)
-        rules = ("mean", "deepsight", "indicator")
+        rules = ("mean", "deepsight", "indicator", "indicator(skips_plateau=False)")
         rows = [[f"`{rule}`", f"{seconds(**settings, rule=rule):.1f}"] for rule in rules]
     show("Five rounds of lenet with 12 clients, on one thread", ["Rule", "s"], rows)
