@@ -19,6 +19,7 @@ from phalanx._studies.runner.forks import side_by_side
 from phalanx._studies.runner.when_to_fork import processes_for
 from phalanx.errors import PhalanxWarning, warn
 from support.methods import images
+from support.signals import hear_ctrl_c
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 GRID = {"data": images(200), "model": "mlp(hidden=8)", "clients": 7, "byzantine": 2, "rounds": 6}
@@ -160,6 +161,7 @@ def test_the_command_forks_unasked_and_its_forks_end_with_it(ending):
         env=os.environ | {"PHALANX_NUM_THREADS": "2"},
         stderr=subprocess.PIPE,
         start_new_session=True,
+        preexec_fn=hear_ctrl_c,
     )
     deadline = time.monotonic() + 180
     try:

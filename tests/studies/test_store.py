@@ -18,6 +18,7 @@ import phalanx
 from phalanx._simulation.simulation import Simulation
 from phalanx._studies import report
 from support import STORED
+from support.signals import hear_ctrl_c
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -48,10 +49,8 @@ def _no_reports(monkeypatch):
 def start(folder):
     environment = os.environ | {"PHALANX_CHECKPOINT_SECONDS": "0"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    pipes["preexec_fn"] = lambda: signal.signal(
-        signal.SIGINT, signal.SIG_DFL
-    )  # A job's is ignored.
-    return subprocess.Popen([*COMMAND, "--out", folder], env=environment, text=True, **pipes)
+    line = [*COMMAND, "--out", folder]
+    return subprocess.Popen(line, env=environment, text=True, preexec_fn=hear_ctrl_c, **pipes)
 
 
 @pytest.mark.slow
