@@ -9,7 +9,7 @@ import phalanx
 from phalanx._studies.advice.contest import Contest
 from phalanx._studies.audit import suite
 from phalanx._studies.report.advice import _csv
-from phalanx.rules import Median
+from phalanx.rules import Median, Step
 from support import pins
 
 RNG = np.random.default_rng(0)
@@ -197,6 +197,27 @@ def test_a_defence_that_the_scout_beat_must_still_race_to_stand(monkeypatch):
     assert attacks == {"none", "lookahead", "adaptive"}
     assert phalanx.advise(**settings, rule="median").recommended == "median"
     assert {"sign_flip", "rare_class"} < attacks
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weak_at", "withstands"), [({2}, 1), ({1, 2}, 0), (set(), 2)])
+def test_the_count_that_is_withstood_has_met_the_whole_suite(weak_at, withstands):
+    class Uneven(Median):
+        """The scout beats it at f = 3. Below that, only a rejected update can harm it."""
+
+        needs_f = True
+
+        def step(self, stack, state, round):
+            f = round.f + len(round.rejected)
+            if round.rejected:
+                return Step(-stack.median() if f in weak_at else stack.median())
+            return Step(stack.mean() if f == 3 else stack.median())
+
+    settings = SETTING | {"rounds": 3, "lr": 0.5, "confirm": 2, "tolerance": 0.3}
+    (entry,) = phalanx.advise(**settings, rule=Uneven()).ranking
+    assert entry["withstands"] == withstands
+    assert max(entry["attacked"]) == withstands + 1
+    assert (entry["worst_attacks"][withstands + 1] == "nonfinite") == bool(weak_at)
 
 
 @pytest.mark.slow

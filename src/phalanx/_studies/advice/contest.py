@@ -47,8 +47,8 @@ class Contender:
     confirmed: dict[int, Cell] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)
     withstands: int = 0
-    has_raced: bool = False
-    has_lost: bool = False
+    raced_at: set[int] = field(default_factory=set)
+    """The counts at which it has met every attack that is to be tried."""
 
     @property
     def first_plan(self) -> Plan:
@@ -164,7 +164,7 @@ class Contest:
         self.play("Racing the attacks", [plan for plans in trials.values() for plan in plans])
         for defence, plans in trials.items():
             self.seed_finalists(defence)
-            defence.has_raced = True
+            defence.raced_at.add(places[defence].byzantine)
             taken = {"none", *map(str, defence.finalists)}
             by_kind: dict[str, list[AttackChain]] = {}
             for plan in sorted(plans, key=self.harm_of, reverse=True):
@@ -217,7 +217,7 @@ def spend_budget(defence: Contender, budget: int) -> None:
     """In place of a race, take the suite's first attacks. The clean run counts too."""
     defence.finalists += [plan.attack for plan in _suite(defence.first_plan)]
     defence.finalists = list({str(each): each for each in defence.finalists}.values())[: budget - 1]
-    defence.has_raced = True
+    defence.raced_at = set(defence.clean_plans)
 
 
 def _suite(clean: Plan) -> list[Plan]:

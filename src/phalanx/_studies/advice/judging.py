@@ -32,11 +32,13 @@ class Standard:
             least = max(least, self.options.min_accuracy)
         return least
 
-    def is_met(self, defence: Contender, count: int) -> bool:
+    def is_missed(self, defence: Contender, count: int) -> bool:
+        """Whether the defence is known to lose against so many attackers."""
         if count in defence.faults:
+            return True
+        if (cell := defence.confirmed.get(count)) is None:
             return False
-        cell = defence.confirmed[count]
-        return merit(cell) >= self.threshold - 1e-12 and beats_constant(cell)
+        return not (merit(cell) >= self.threshold - 1e-12 and beats_constant(cell))
 
 
 def find_attacks(
@@ -68,18 +70,37 @@ def judge(
     standard: Standard,
     drops_losers: bool,
 ) -> None:
-    """Confirm the defences against one count after another, and note how far each stands."""
+    """Find how far each defence stands.
+
+    An attack that is not among the worst at one count can be the worst at another. So each
+    defence meets the whole suite at the count that it seems to withstand, and is judged again.
+    """
+    while defences:
+        _climb(contest, defences, counts, standard, drops_losers)
+        defences = [each for each in defences if each.withstands not in {0, *each.raced_at}]
+        contest.race({each: each.clean_plans[each.withstands] for each in defences})
+
+
+def _climb(
+    contest: Contest,
+    defences: Sequence[Contender],
+    counts: Sequence[int],
+    standard: Standard,
+    drops_losers: bool,
+) -> None:
+    """Confirm the finalists at one count after another, and note how far each defence stands."""
+    standing = list(defences)
+    for defence in defences:
+        defence.withstands = 0
     for count in counts:
-        entered = [each for each in defences if not (drops_losers and each.has_lost)]
-        contest.attack([each for each in entered if count in each.clean_plans], count)
-        # None may stand without having met the whole suite.
-        unraced = [each for each in entered if not each.has_raced and standard.is_met(each, count)]
-        contest.race({each: each.clean_plans[count] for each in unraced})
-        contest.attack(unraced, count)
-        for each in entered:
-            each.has_lost |= not standard.is_met(each, count)
-            if not each.has_lost:
-                each.withstands = count
+        entered = standing if drops_losers else defences
+        # A loss is final: a new finalist may be worse at the search's seed, but kinder at others.
+        contest.attack([each for each in entered if not standard.is_missed(each, count)], count)
+        for defence in set(defences) - set(entered):
+            defence.confirmed.pop(count, None)  # It is from before the attack that has now won.
+        standing = [each for each in standing if not standard.is_missed(each, count)]
+        for defence in standing:
+            defence.withstands = count
 
 
 def rank(defence: Contender) -> tuple[Any, ...]:
