@@ -111,7 +111,7 @@ def main() -> None:
     os.environ["PHALANX_NUM_THREADS"] = "1"
 
     def completed(name: str, folder: str) -> Settings:
-        settings = {"lr": 0.1, "normalize": False} | TABLES[name][0]
+        settings = {"lr": 0.1, "normalize": False, "metric": "accuracy"} | TABLES[name][0]
         settings |= {"explain": False, "progress": False}
         if (
             isinstance(settings["data"], str)

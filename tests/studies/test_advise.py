@@ -221,6 +221,28 @@ def test_the_count_that_is_withstood_has_met_the_whole_suite(weak_at, withstands
 
 
 @pytest.mark.slow
+def test_a_race_cannot_make_a_confirmed_figure_kinder(monkeypatch):
+    def figures(finalists_after_race):
+        def race(self, places):
+            for defence, plan in places.items():
+                defence.raced_at.add(plan.byzantine)
+                defence.finalists = finalists_after_race(defence.finalists)
+
+        monkeypatch.setattr(Contest, "race", race)
+        settings = SETTING | {"rounds": 3, "lr": 0.5, "confirm": 2, "tolerance": 0.3}
+        (entry,) = phalanx.advise(**settings, rule="median").ranking
+        return entry["attacked"], entry["worst_attacks"]
+
+    scout = Contest.scout
+    monkeypatch.setattr(
+        Contest, "scout", lambda self, defences, _: scout(self, defences, lambda run: False)
+    )
+    kept = figures(lambda finalists: finalists)
+    assert set(kept[1].values()) != {"none"}
+    assert figures(lambda finalists: []) == kept
+
+
+@pytest.mark.slow
 def test_the_race_finds_what_a_whole_audit_finds_on_any_workers():
     settings = SETTING | {"rounds": 24, "lr": 0.3, "partition": "dirichlet(alpha=0.5)"}
     settings |= {"rule": "geometric_median", "byzantine": 2, "confirm": 2}

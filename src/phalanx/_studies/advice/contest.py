@@ -19,7 +19,7 @@ from phalanx._studies.runner.request import Request
 from phalanx._studies.runner.study import Study
 from phalanx._studies.store.keys import Keys
 from phalanx._studies.tables.cells import cell_of
-from phalanx._studies.tables.table import Cell
+from phalanx._studies.tables.table import Cell, merit
 from phalanx.attacks._api.chain import AttackChain
 from phalanx.errors import PhalanxError, PhalanxWarning
 
@@ -190,9 +190,10 @@ class Contest:
             fresh[each] = self._on_fresh_seeds(worst) if self.run_of(worst) else [worst]
         self.play(f"{step}, fresh seeds", [plan for plans in fresh.values() for plan in plans])
         for each, plans in fresh.items():
-            each.confirmed.pop(count, None)
+            earlier = each.confirmed.pop(count, None)
             if (cell := self._cell(plans, each, count)) is not None:
-                each.confirmed[count] = cell
+                # A new finalist can be worse at the search's seed, yet kinder at the fresh ones.
+                each.confirmed[count] = min(earlier or cell, cell, key=merit)
 
     def _on_fresh_seeds(self, plan: Plan) -> list[Plan]:
         seeds = range(plan.config.seed + 1, plan.config.seed + 1 + self.confirm)

@@ -94,7 +94,6 @@ def _climb(
         defence.withstands = 0
     for count in counts:
         entered = standing if drops_losers else defences
-        # A loss is final: a new finalist may be worse at the search's seed, but kinder at others.
         contest.attack([each for each in entered if not standard.is_missed(each, count)], count)
         for defence in set(defences) - set(entered):
             defence.confirmed.pop(count, None)  # It is from before the attack that has now won.
